@@ -1,0 +1,1 @@
+"""Rewrite numerically naive subgraphs of ONNX models, and prove the fix."""
