@@ -1,0 +1,99 @@
+"""The `onnx-stable` command.
+
+Each subcommand is a module with `add_arguments(parser)` and `run(args) -> int`. None imports onnx
+outside `run`, so `--help` answers at once.
+"""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from typing import NoReturn
+
+from onnx_stable._cli import output
+
+_COMMANDS = {
+    "rewrite": "replace numerically naive subgraphs with stable ones",
+    "check": "find naive subgraphs and other numerical hazards, and change nothing",
+    "verify": "judge a rewritten model and its original against arbitrary precision",
+    "rules": "list the rules, and where each naive form breaks",
+    "info": "show versions, the custom-op library and the execution providers",
+}
+_EXIT_STATUS = "exit status: 0 fine, 1 findings or a failed verification, 2 bad usage or bad input"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        output.error(f"{message}; see `{self.prog} --help`")
+        raise SystemExit(2)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # names need not fit the terminal
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    try:
+        with _terminate_as_interrupt():
+            status = _dispatch(arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt as interrupt:
+        output.error("interrupted")
+        return 128 + (signal.SIGTERM if interrupt.args else signal.SIGINT)
+    except BrokenPipeError:  # as with `| head`; Python would complain again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:  # a traceback would exit with 1, which means "findings"
+        output.error(output.describe(error))
+        return 2
+    return status
+
+
+def _dispatch(arguments: list[str]) -> int:
+    parser = _Parser(
+        prog="onnx-stable",
+        description="Fix numerically naive subgraphs of ONNX models, such as Log(Sigmoid(x)).",
+        epilog=_EXIT_STATUS,
+    )
+    parser.add_argument("--version", action="store_true", help="print the version and exit")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        description = f"{summary[0].upper()}{summary[1:]}."
+        command = commands.add_parser(name, help=summary, description=description)
+        if name in arguments[:1]:
+            module = import_module(f"{__name__}.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    args = parser.parse_args(arguments)
+    if args.version:
+        print(f"onnx-stable {output.version_of('onnx-stable')}")
+        return 0
+    if "run" not in args:
+        parser.print_help(sys.stderr)
+        return 2
+    status: int = args.run(args)
+    return status
+
+
+@contextmanager
+def _terminate_as_interrupt() -> Iterator[None]:
+    """Let a job runner's SIGTERM clean up as Ctrl-C does."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def interrupt(number: int, frame: object) -> NoReturn:
+        raise KeyboardInterrupt(number)
+
+    previous = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

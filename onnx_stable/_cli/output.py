@@ -1,0 +1,142 @@
+"""What the commands share for printing. Results go to stdout; errors and progress to stderr."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
+
+from onnx_stable._errors import InputError
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.progress import Progress
+
+SCHEMA_VERSION = 1
+PROGRESS_DELAY = 0.3  # seconds; quick work shows no bar
+
+
+def escape(text: object) -> str:
+    """Text from a model or a path, with newlines and terminal controls spelled out."""
+    text = str(text)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def console(*, stderr: bool = False) -> Console:
+    """A console that reads no markup in strings. Style with `rich.text.Text` or `style=`."""
+    from rich.console import Console
+
+    stream = sys.stderr if stderr else sys.stdout
+    width = None if stream.isatty() else 200  # so that a log's lines can be searched
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
+
+
+def line(*parts: str | tuple[str, str], stderr: bool = False) -> None:
+    """Print one unwrapped line of escaped parts, each a string or (string, rich style)."""
+    stream = sys.stderr if stderr else sys.stdout
+    styled = [(escape(p), "") if isinstance(p, str) else (escape(p[0]), p[1]) for p in parts]
+    if stream.isatty():
+        from rich.text import Text
+
+        console(stderr=stderr).print(Text.assemble(*styled), soft_wrap=True)
+    else:
+        print("".join(text for text, _ in styled), file=stream)
+
+
+def error(message: object) -> None:
+    sys.stdout.flush()  # keeps the order where both streams go to one log
+    line(("error: ", "bold red"), str(message), stderr=True)
+
+
+def warning(message: object) -> None:
+    sys.stdout.flush()
+    line(("warning: ", "bold yellow"), str(message), stderr=True)
+
+
+def describe(failure: Exception) -> str:
+    """One line for any exception."""
+    if isinstance(failure, InputError | OSError):
+        return str(failure)
+    if isinstance(failure, MemoryError):
+        return "out of memory; close other programs or use a larger machine"
+    return (
+        f"internal error ({type(failure).__name__}: {failure}); please report it, with the "
+        "traceback that the same call gives in Python"
+    )
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def version_of(distribution: str) -> str | None:
+    from importlib import metadata
+
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def print_json(command: str, body: Mapping[str, object]) -> None:
+    """The one document of `--json`. Infinities and NaN, which JSON lacks, become strings."""
+    document = {"schema_version": SCHEMA_VERSION, "command": command, **body}
+    print(json.dumps(_finite(document), indent=2, allow_nan=False, default=str))
+
+
+def _finite(value: object) -> object:
+    if isinstance(value, float):
+        return value if value - value == 0 else str(value)
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return value
+
+
+@contextmanager
+def progress(*, in_bytes: bool = False) -> Iterator[Callable[[str, int], Callable[[int], None]]]:
+    """Yields `start(label, total)`, which returns `advance(count)`.
+
+    The bar appears only on a terminal, and only once the work has taken a while.
+    """
+    began = time.monotonic()
+    bar: Progress | None = None
+
+    def start(label: str, total: int) -> Callable[[int], None]:
+        done = 0
+
+        def advance(count: int) -> None:
+            nonlocal bar, done
+            done += count
+            if bar is None:
+                if time.monotonic() - began < PROGRESS_DELAY or not sys.stderr.isatty():
+                    return
+                bar = _bar(in_bytes)
+                bar.add_task(escape(label), total=total, completed=done)
+                stack.enter_context(bar)
+            bar.update(bar.task_ids[0], description=escape(label), total=total, completed=done)
+
+        return advance
+
+    with ExitStack() as stack:
+        yield start
+
+
+def _bar(in_bytes: bool) -> Progress:
+    from rich import progress as columns
+
+    return columns.Progress(
+        columns.TextColumn("{task.description}", markup=False),
+        columns.BarColumn(),
+        columns.DownloadColumn() if in_bytes else columns.MofNCompleteColumn(),
+        columns.TimeRemainingColumn(),
+        console=console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    )
