@@ -20,7 +20,7 @@ from onnx_stable._files.blobs import Blob, Piece, Progress
 from onnx_stable._files.contents import MAX_NESTING, contents_of
 from onnx_stable._files.embedded import SMALLEST_STUB
 from onnx_stable._files.external import byte_size, is_inside, location_of, relocate
-from onnx_stable._files.source import PROTOBUF_LIMIT, Source
+from onnx_stable._files.source import PROTOBUF_LIMIT, Source, open_model
 
 # Some protobuf parsers stop a few bytes short of the limit.
 LARGEST_FILE = PROTOBUF_LIMIT - 1024
@@ -72,6 +72,15 @@ def _require_writable(source: Source, name: str) -> None:
         raise InputError(f"{name} is not a regular file; choose another output")
     if source.data and any(blob.is_at(target) for blob in source.data.files.values()):
         raise InputError(f"{name} holds the weights of {source.path}; choose another output")
+    is_named_as_model = target.suffix.lower() == ".onnx" or text.format_for(target) != text.BINARY
+    if not is_named_as_model and target.exists() and target.stat().st_size:
+        try:
+            open_model(target)
+        except InputError:
+            raise InputError(
+                f"{name} exists and is not a model, so it may hold another model's weights; "
+                "delete it or choose another output"
+            ) from None
 
 
 class _Writer:
