@@ -1,0 +1,93 @@
+"""Finding the custom-op library, and loading it into onnxruntime."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import weakref
+from importlib import resources
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from onnx_stable._errors import InputError
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+_LIBRARY = "libonnx_stable_ops.so"
+
+# onnxruntime refuses a second registration on the same options.
+_registered: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def library_path() -> Path:
+    """The custom-op library, for `SessionOptions.register_custom_ops_library(str(path))`."""
+    library = resources.files("onnx_stable") / _LIBRARY
+    if not library.is_file():
+        raise InputError(
+            "the custom-op library was not built, because this installation had no C++ compiler or "
+            "turned it off: install GCC or Clang and reinstall onnx-stable "
+            "(rewritten models run without the library)"
+        )
+    return Path(str(library))
+
+
+def import_onnxruntime() -> ModuleType:
+    """onnxruntime, which rewriting does not need and which is therefore an extra."""
+    try:
+        import onnxruntime
+    except ImportError as error:
+        missing = isinstance(error, ModuleNotFoundError) and error.name == "onnxruntime"
+        cause = "is not installed" if missing else f"does not load ({' '.join(str(error).split())})"
+        raise InputError(
+            f"onnxruntime {cause}: install the extra [cpu] or [gpu], "
+            "or run `pip install onnxruntime` (onnxruntime-gpu for CUDA)"
+        ) from error
+    module: ModuleType = onnxruntime
+    return module
+
+
+def session(
+    model: ModelProto | bytes | str | os.PathLike[str],
+    sess_options: Any = None,
+    providers: Any = None,
+    provider_options: Any = None,
+    **kwargs: Any,
+) -> Any:
+    """An `onnxruntime.InferenceSession` with the custom-op library registered.
+
+    It takes InferenceSession's arguments, and a ModelProto too. The library is registered on
+    `sess_options`, which may be used for any number of sessions.
+    """
+    runtime = import_onnxruntime()
+    options = runtime.SessionOptions() if sess_options is None else sess_options
+    if options not in _registered:
+        options.register_custom_ops_library(str(library_path()))
+        _registered.add(options)
+    if isinstance(model, os.PathLike):
+        model = os.fspath(model)
+    elif hasattr(model, "SerializeToString"):
+        model = model.SerializeToString()
+    return runtime.InferenceSession(model, options, providers, provider_options, **kwargs)
+
+
+def build_info() -> dict[str, str]:
+    """What was built, for `onnx-stable info`. Without a library, `library` says what is missing."""
+    try:
+        path = library_path()
+        library = ctypes.CDLL(str(path))
+    except InputError as error:
+        return {"library": str(error)}
+    except OSError as error:
+        return {"library": f"does not load ({error}): reinstall onnx-stable on this machine"}
+
+    def ask(name: str) -> str:
+        return str(ctypes.CFUNCTYPE(ctypes.c_char_p)((name, library))().decode())
+
+    return {
+        "library": str(path),
+        "compiler": ask("OnnxStableCompiler"),
+        "instruction_set": ask("OnnxStableInstructionSet"),
+        "cuda_kernels": ask("OnnxStableCuda") or "not built (they need nvcc at install time)",
+    }

@@ -1,0 +1,48 @@
+#pragma once
+
+#include "cpu/tasks.h"
+#include "cpu/transfer.h"
+
+namespace onnx_stable {
+namespace {
+
+// `count` is a multiple of the vector width.
+template <class Function, class C>
+OS_NOINLINE void map_vectors(const C* a, const C* b, C* out, int64_t count) {
+  using V = Vec<C>;
+  for (int64_t i = 0; i < count; i += V::width) {
+    Function::apply(V::load(a + i), V::load(b + i)).store(out + i);
+  }
+}
+
+template <class C>
+void run_elementwise(const Problem& problem, const Pool& pool, int inputs,
+                     void (*map)(const C*, const C*, C*, int64_t)) {
+  constexpr int64_t kBlock = 1024;
+  for_ranges(pool, problem.kept.count, kElementsPerTask, [&](int64_t begin, int64_t end) {
+    alignas(64) C staged[3][kBlock];
+    for (; begin < end; begin += kBlock) {
+      const int64_t count = least(kBlock, end - begin), padded = round_up(count, Vec<C>::width);
+      const C* in[2];
+      for (int i = 0; i < inputs; ++i) {
+        const Stretch stretch{problem.kept, i, 0, begin, count};
+        if (count == padded && is_direct<C>(problem.type, stretch)) {
+          in[i] = static_cast<const C*>(problem.input[i]) + stretch.first_offset();
+        } else {
+          read(problem.type, problem.input[i], stretch, staged[i]);
+          fill(staged[i], count, padded, C(0));
+          in[i] = staged[i];
+        }
+      }
+      if (count == padded && is_stored_as<C>(problem.type)) {
+        map(in[0], in[inputs - 1], static_cast<C*>(problem.output[0]) + begin, count);
+      } else {
+        map(in[0], in[inputs - 1], staged[2], padded);
+        write(problem.type, staged[2], count, problem.output[0], begin);
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace onnx_stable

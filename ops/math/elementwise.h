@@ -1,0 +1,92 @@
+// The elementwise ops. Those with one input are within 2 ULP on every float32.
+#pragma once
+
+#include "math/exp_log.h"
+
+namespace onnx_stable {
+
+// log(1 + exp(x)) for x <= 0.
+template <class V>
+OS_INLINE V softplus_of_negative(V x) {
+  const V e = split_exp(x).value();
+  return e - log1p_shortfall(e);
+}
+
+struct LogSigmoid {
+  static constexpr int inputs = 1;
+
+  template <class V>
+  static OS_INLINE V apply(V x, V) {
+    return smaller(V(0), x) - softplus_of_negative(-magnitude(x));
+  }
+};
+
+struct Softplus {
+  static constexpr int inputs = 1;
+
+  template <class V>
+  static OS_INLINE V apply(V x, V) {
+    return larger(V(0), x) + softplus_of_negative(-magnitude(x));
+  }
+};
+
+struct Log1p {
+  static constexpr int inputs = 1;
+
+  template <class V>
+  static OS_INLINE V apply(V x, V) {
+    using F = FormatOf<V>;
+    const V inside = select((x == V(0)) | (x == V(F::infinity)), x, finite_log1p(x));
+    return select(x > V(-1), inside, select(x == V(-1), V(-F::infinity), V(F::nan)));
+  }
+};
+
+struct Expm1 {
+  static constexpr int inputs = 1;
+
+  // 2^n (1 + high + tail) - 1, halved until the end because 2^n may overflow before the result.
+  template <class V>
+  static OS_INLINE V apply(V x, V) {
+    using F = FormatOf<V>;
+    const V bounded = clamp(x, V(-40), V((F::bias + 1.25) * kLn2));
+    const Reduced<V> parts = reduce(bounded, V(F::rounder + F::bias - 1));
+    const V half = from_exponent_field<V>(parts.field);
+    const V tail = mul_add(parts.r * parts.r, exp_remainder(parts.r), parts.n * V(-F::ln2_low));
+    const V halved = mul_add(half, tail, mul_add(half, parts.high, half - V(0.5)));
+    return select(magnitude(x) < V(F::epsilon / 4), x, halved + halved);
+  }
+};
+
+struct LogAddExp {
+  static constexpr int inputs = 2;
+
+  template <class V>
+  static OS_INLINE V apply(V a, V b) {
+    const V gap = select(a == b, V(0), -magnitude(a - b));  // equal infinities have no difference
+    return larger(a, b) + softplus_of_negative(gap);
+  }
+};
+
+// g sigmoid(-x)
+struct LogSigmoidGrad {
+  static constexpr int inputs = 2;
+
+  template <class V>
+  static OS_INLINE V apply(V g, V x) {
+    const SplitExp<V> e = split_exp(-magnitude(x));
+    return select(x > V(0), e.times(g), g) / (V(1) + e.value());
+  }
+};
+
+// g sigmoid(x) sigmoid(-x), which is even in x.
+struct SigmoidGrad {
+  static constexpr int inputs = 2;
+
+  template <class V>
+  static OS_INLINE V apply(V g, V x) {
+    const SplitExp<V> e = split_exp(-magnitude(x));
+    return e.times(g) / mul_add(e.value(), V(2) + e.value(), V(1));
+  }
+};
+
+}  // namespace onnx_stable

@@ -1,0 +1,61 @@
+// log(exp(A) @ exp(B)) and its gradient.
+//
+// Each row of A and each column of B is shifted by its own peak, and the terms go through an
+// ordinary matrix product. That is wrong only where the two peaks miss each other, as in [60, -60]
+// against [-60, 60], and there the sum comes out tiny. Such "hard" entries are computed again
+// from a[k] + b[k], so the result is right on all inputs and needs no m x k x n buffer.
+#pragma once
+
+#include "math/exp_log.h"
+
+namespace onnx_stable {
+
+// The smallest sum of `depth` products in which the terms that were flushed to zero cannot show.
+template <class C>
+OS_INLINE C smallest_trusted_sum(int64_t depth) {
+  using F = Format<C>;
+  const C largest_lost_product = power_of_two(C(kHeadroom<C> + 2 - F::bias));
+  return C(depth > 0 ? depth : 1) * largest_lost_product * (4 / F::epsilon);
+}
+
+template <class V>
+OS_INLINE V log_of_product(V sum, const Shift<V>& row, const Shift<V>& column) {
+  return scaled_log(sum, row.exponent() + column.exponent(), row.base + column.base, V(0));
+}
+
+// The gradient works in float64 for every type, with terms of at most about 1:
+//   dA = terms(A) * (R @ terms(B)^T), dB = terms(B) * (terms(A)^T @ R), R = G / sums.
+// A zero in G contributes nothing, even where the product is -inf.
+constexpr int kGradientHeadroom = 0;
+
+template <class V>
+OS_INLINE auto is_easy_gradient(V g, V sum) {
+  return (sum > V(0x1p-200)) & (magnitude(g) < V(0x1p700));
+}
+
+// (a + b) / 2, which cannot overflow.
+template <class V>
+OS_INLINE V half_sum(V a, V b) {
+  return a * V(0.5) + b * V(0.5);
+}
+
+// a + b - 2 top, without rounding a + b: a mask of -1e30 in a must not swallow b.
+template <class V>
+OS_INLINE V pair_offset(V a, V b, V top) {
+  const V half = half_sum(a, b);
+  const V lost = select(is_finite(half), addition_error(a * V(0.5), b * V(0.5), half), V(0));
+  return ((half - top) + lost) * V(2);
+}
+
+// What a hard entry passes back. `top` is its largest half_sum, `peak` its largest pair_offset,
+// and `scale` its gradient over the sum of its shares at scale 1. An easy entry has scale 0.
+struct HardEntry {
+  double top, peak, scale;
+
+  template <class V>
+  OS_INLINE V share(V a, V b) const {
+    return split_exp(pair_offset(a, b, V(top)) - V(peak)).times(V(scale));
+  }
+};
+
+}  // namespace onnx_stable

@@ -1,0 +1,73 @@
+// The library's exported functions.
+#include <atomic>
+#include <deque>
+#include <mutex>
+#include <stdexcept>
+
+#include "cpu/cpu.h"
+#include "ort/operator.h"
+
+#define OS_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace onnx_stable::ort {
+namespace {
+
+std::atomic<const Api*> current_api{nullptr};
+
+#ifdef OS_WITH_CUDA
+constexpr Provider kProviders[] = {Provider::Cpu, Provider::Cuda};
+#else
+constexpr Provider kProviders[] = {Provider::Cpu};
+#endif
+
+// Sessions point into the domain and its operators, and may outlive any destructor of ours, so
+// both are made once and never freed.
+OrtCustomOpDomain* make_domain() {
+  OrtCustomOpDomain* domain = nullptr;
+  check(api().CreateCustomOpDomain("onnx_stable", &domain));
+  auto& operators = *new std::deque<Operator>;
+  for (const Signature& signature : kSignatures) {
+    for (Provider provider : kProviders) {
+      for (Type type : {Type::Float32, Type::Float64, Type::Float16, Type::BFloat16}) {
+        check(api().CustomOpDomain_Add(domain, &operators.emplace_back(signature, type, provider)));
+      }
+    }
+  }
+  return domain;
+}
+
+Status register_with(OrtSessionOptions* options, const ApiBase& base) {
+  const Api* offered = base.GetApi(kApiVersion);
+  if (!offered) {
+    return base.GetApi(1)->CreateStatus(kFail, "onnx_stable needs onnxruntime 1.17 or newer");
+  }
+  static std::mutex mutex;
+  static OrtCustomOpDomain* domain = nullptr;
+  try {
+    const std::lock_guard<std::mutex> lock(mutex);
+    if (current_api.exchange(offered) != offered) domain = nullptr;  // the runtime was reloaded
+    if (!domain) domain = make_domain();
+    return offered->AddCustomOpDomain(options, domain);
+  } catch (const std::exception& error) {
+    return offered->CreateStatus(kFail, error.what());
+  }
+}
+
+}  // namespace
+
+const Api& api() { return *current_api; }
+
+}  // namespace onnx_stable::ort
+
+OS_EXPORT OrtStatus* RegisterCustomOps(OrtSessionOptions* options,
+                                       const onnx_stable::ort::ApiBase* base) {
+  return onnx_stable::ort::register_with(options, *base);
+}
+
+// The three below are for `onnx-stable info`.
+OS_EXPORT const char* OnnxStableInstructionSet() {
+  return onnx_stable::cpu::best_instruction_set().name;
+}
+
+OS_EXPORT const char* OnnxStableCompiler() { return OS_COMPILER; }
+OS_EXPORT const char* OnnxStableCuda() { return OS_CUDA; }  // empty without CUDA kernels
