@@ -1,0 +1,137 @@
+"""Runs the rules over a model until none has anything left to do."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import onnx
+
+from onnx_stable._errors import InputError
+from onnx_stable._graph.builder import Builder, TensorReader
+from onnx_stable._graph.edit import Editor
+from onnx_stable._graph.functions import Inliner, standard_opset
+from onnx_stable._graph.index import Index
+from onnx_stable._graph.operators import DOMAIN, NEWEST_OPSET, OLDEST_OPSET
+from onnx_stable._graph.protos import all_nodes
+from onnx_stable._plan import Plan
+from onnx_stable._records import RuleInfo, Site, Skipped
+from onnx_stable.rewriters import RULES
+
+MODES = ("standard", "custom")
+_FUNCTIONS_IR_VERSION = 8
+
+
+@dataclass
+class Outcome:
+    model: onnx.ModelProto
+    sites: list[Site] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def rule_infos() -> list[RuleInfo]:
+    return list(RULES.values())
+
+
+def rewrite_model(
+    model: onnx.ModelProto,
+    *,
+    mode: str = "standard",
+    enable: Iterable[str] = (),
+    disable: Iterable[str] = (),
+    read_tensor: TensorReader | None = None,
+) -> Outcome:
+    """The argument is never modified, and is itself the result if there is nothing to fix."""
+    if mode not in MODES:
+        raise InputError(f"unknown mode {mode!r}; choose standard or custom")
+    enabled = {name for name, rule in RULES.items() if rule.default} | _rule_names(enable)
+    enabled -= _rule_names(disable)
+    outcome = Outcome(model)
+    edited = onnx.ModelProto()
+    edited.CopyFrom(model)
+    inliner = Inliner(edited)
+    outcome.warnings += [
+        f"the local function {name!r} is written for other opsets than the model, so its body "
+        "was left alone"
+        for name in inliner.closed
+    ]
+    opset = standard_opset(edited.opset_import) or OLDEST_OPSET
+    refusal = _opset_refusal(opset)
+    if refusal:
+        outcome.warnings.append(f"{refusal}, so the model was left alone")
+    custom = mode == "custom" and _can_hold_functions(edited)
+    functions: dict[str, onnx.FunctionProto] = {}
+    with _collector_paused():
+        # A fix hides what it replaced, which can change what a rule sees further on. Going on
+        # until nothing changes is what makes a second rewrite change nothing.
+        while True:
+            builder = Builder(opset, custom=custom, read_tensor=read_tensor)
+            index = Index(edited, builder)
+            plan = Plan(index, enabled, refusal, inliner.function_of)
+            if not plan.replacements:
+                break
+            Editor(index, plan.replacements, plan.twins, plan.live).apply()
+            outcome.sites += plan.sites
+            functions |= builder.functions
+    outcome.skipped = plan.skipped
+    if outcome.sites:
+        inliner.close_untouched()
+        _embed(edited, functions)
+        outcome.model = edited
+        if mode == "custom" and not custom:
+            outcome.warnings.append(
+                f"custom ops need IR version 8, which would turn the initializers of this IR "
+                f"version {model.ir_version} model into inputs, so standard operators were used"
+            )
+    return outcome
+
+
+def _rule_names(names: Iterable[str]) -> set[str]:
+    chosen = {names} if isinstance(names, str) else set(names)
+    for name in sorted(chosen - {"all", *RULES}, key=str):
+        raise InputError(f"unknown rule {name!r}; `onnx-stable rules` lists them")
+    return set(RULES) if "all" in chosen else chosen
+
+
+def _opset_refusal(opset: int) -> str:
+    newest = min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
+    if opset > newest:
+        stale = "onnx-stable" if opset > NEWEST_OPSET else "onnx"
+        return (
+            f"opset {opset} is newer than opset {newest}, the last whose operators are known to "
+            f"mean what the rules assume (upgrade {stale})"
+        )
+    if opset < OLDEST_OPSET:
+        return f"opset {opset} is older than opset {OLDEST_OPSET} (convert it to a newer one)"
+    return ""
+
+
+def _can_hold_functions(model: onnx.ModelProto) -> bool:
+    return model.ir_version >= 4 or not model.graph.initializer
+
+
+def _embed(model: onnx.ModelProto, functions: dict[str, onnx.FunctionProto]) -> None:
+    if not functions:
+        return
+    called = {node.op_type for node in all_nodes(model.graph.node) if node.domain == DOMAIN}
+    missing = called - {each.name for each in model.functions if each.domain == DOMAIN}
+    model.functions.extend(functions[name] for name in sorted(missing & functions.keys()))
+    if called:
+        model.ir_version = max(model.ir_version, _FUNCTIONS_IR_VERSION)
+        if all(each.domain != DOMAIN for each in model.opset_import):
+            model.opset_import.add(domain=DOMAIN, version=1)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The index is many small objects that all stay alive, so looking for garbage only costs."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

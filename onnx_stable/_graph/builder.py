@@ -1,0 +1,370 @@
+"""Plans nodes in the model's own opset. Nothing planned reaches the model unless it is emitted."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from onnx_stable._graph.constants import numpy_type
+from onnx_stable._graph.dims import Axes, Shape, covers
+from onnx_stable._graph.dtypes import (
+    BOOL,
+    COMPUTE,
+    ELEMENT,
+    FLOAT32,
+    FLOAT64,
+    HALVES,
+    INT64,
+    infer_dtype,
+    same_typed_inputs,
+    working_type,
+)
+from onnx_stable._graph.memo import Memo, Unsupported
+from onnx_stable._graph.operators import DOMAIN
+from onnx_stable._graph.shapes import assume_shape, rank_of, shape_of
+from onnx_stable._graph.values import Body, Node, Reference, Value
+
+TensorReader = Callable[[onnx.TensorProto], NDArray[Any] | None]
+
+_FIRST_OPSET = {"Expand": 8, "Sign": 9, "Where": 9, "Range": 11, "Einsum": 12, "CastLike": 15}
+_CALLER_TYPES = {
+    ELEMENT: Reference("element_type", onnx.AttributeProto.INT),
+    COMPUTE: Reference("compute_type", onnx.AttributeProto.INT),
+}
+END = 2**63 - 1
+
+
+class Builder:
+    """Knows each opset's spelling and which types onnxruntime runs it in.
+
+    Asking twice for the same node gives the same value, so sites share their work.
+    """
+
+    def __init__(
+        self, opset: int, *, custom: bool = False, read_tensor: TensorReader | None = None
+    ) -> None:
+        self.opset = opset
+        self.custom = custom
+        self.read_tensor: TensorReader = read_tensor or (lambda tensor: None)
+        self.memo = Memo()
+        self.serials = itertools.count()
+        self.absent = Value(self)  # an optional input that is left out
+        self.has_float64 = False
+        self.assumed: dict[Value, Shape] = {}
+        self.symbols: dict[Hashable, int] = {}
+        self.forms: dict[Value, tuple[str, tuple[Value, ...]]] = {}  # how reports spell a value
+        self.functions: dict[str, onnx.FunctionProto] = {}
+        self._planned: dict[Hashable, Node] = {}
+        self._constants: dict[Hashable, Value] = {}
+
+    def node(
+        self, op: str, inputs: Sequence[Value], attributes: dict[str, Any], outputs: int = 1
+    ) -> list[Value]:
+        if self.opset < _FIRST_OPSET.get(op, 0):
+            raise Unsupported(
+                f"its stable form needs {op}, which came with opset {_FIRST_OPSET[op]}; "
+                "export at a newer opset"
+            )
+        node = Node(op, tuple(inputs), attributes=attributes)
+        known = self._planned.setdefault(
+            (op, node.inputs, node.settings if attributes else (), outputs), node
+        )
+        if known is node:
+            for position in range(outputs):
+                value = Value(self, node, position)
+                value.dtype = infer_dtype(value, node)
+                node.outputs.append(value)
+        return known.outputs
+
+    def op(self, op: str, *inputs: Value, **attributes: Any) -> Value:
+        return self.node(op, inputs, attributes)[0]
+
+    def repeat(self, value: Value, inputs: Sequence[Value]) -> Value:
+        """The operation that made `value`, on other inputs."""
+        node = value.node
+        assert node is not None
+        return self.node(node.op, inputs, node.attributes, len(node.outputs))[value.index]
+
+    def placeholder(self, dtype: int, shape: Shape | None = None) -> Value:
+        value = Value(self)
+        value.dtype = dtype
+        return value if shape is None else assume_shape(value, shape)
+
+    # Constants and types
+
+    def constant(self, content: float | tuple[int, ...], dtype: int) -> Value:
+        if dtype < 0:
+            return self.cast(self.constant(content, FLOAT64), dtype)
+        key = (repr(content if isinstance(content, tuple) else float(content)), dtype)
+        if key not in self._constants:
+            with np.errstate(over="ignore"):
+                tensor = onnx.numpy_helper.from_array(np.array(content).astype(numpy_type(dtype)))
+            self._constants[key] = self.op("Constant", value=tensor)
+            self._constants[key].tensor = tensor
+        return self._constants[key]
+
+    def integers(self, *numbers: int) -> Value:
+        return self.constant(numbers, INT64)
+
+    def cast(self, value: Value, dtype: int) -> Value:
+        if value.dtype == dtype:
+            return value
+        if dtype in HALVES and (direct := self._in_half_precision(value, dtype)):
+            return direct
+        result = self.op("Cast", value, to=_CALLER_TYPES.get(dtype, dtype))
+        result.dtype = dtype
+        return result
+
+    def _in_half_precision(self, value: Value, dtype: int) -> Value | None:
+        """Custom ops compute in float32 by themselves, so a lone one needs no Casts."""
+        node = value.node
+        if not node or node.proto or not node.op.startswith(f"{DOMAIN}::"):
+            return None
+        if not all(each.op == "Cast" and each.inputs[0].dtype == dtype for each in node.inputs):
+            return None
+        inputs = [each.inputs[0] for each in node.inputs]
+        attributes = node.attributes | {"element_type": dtype}
+        result = self.node(node.op, inputs, attributes, len(node.outputs))[value.index]
+        self.forms[result] = self.forms.get(value, (node.op, node.inputs))
+        return result
+
+    def working_type(self, *values: Value) -> int:
+        unknown = FLOAT64 if self.has_float64 else FLOAT32
+        return working_type(*(value.dtype or unknown for value in values))
+
+    def widened(self, value: Value) -> Value:
+        return self.cast(value, self.working_type(value))
+
+    def cast_like(self, value: Value, like: Value) -> Value:
+        if like.dtype:
+            return self.cast(value, like.dtype)
+        source = like
+        while sources := same_typed_inputs(source):
+            source = sources[0]
+        if source is like or self.opset < _FIRST_OPSET["CastLike"]:
+            raise Unsupported(
+                "its element type is unknown; record it in the graph's value_info, or export at "
+                "opset 15 or newer"
+            )
+        return self.op("CastLike", value, source)
+
+    # Elementwise
+
+    def arithmetic(self, op: str, a: Value | float, b: Value | float) -> Value:
+        return self.op(op, *self._operands(a, b))
+
+    def _operands(self, a: Value | float, b: Value | float) -> tuple[Value, Value]:
+        dtype = next(each.dtype for each in (a, b) if isinstance(each, Value))
+        return (
+            a if isinstance(a, Value) else self.constant(a, dtype),
+            b if isinstance(b, Value) else self.constant(b, dtype),
+        )
+
+    def maximum(self, a: Value, b: Value | float) -> Value:
+        if self.opset >= 8:
+            return self.arithmetic("Max", a, b)
+        if b == 0:
+            return self.op("Relu", a)
+        if a.dtype == FLOAT32 and not isinstance(b, Value):
+            return self.clip(a, b, math.inf)
+        if a.dtype == FLOAT32 and isinstance(b, Value) and shape_of(a) == shape_of(b):
+            return self.op("Max", a, b)
+        raise Unsupported("its stable form needs the Max of opset 8; export at a newer opset")
+
+    def minimum(self, a: Value, b: Value | float) -> Value:
+        return self.arithmetic("Min", a, b) if self.opset >= 8 else -self.maximum(-a, -b)
+
+    def clip(self, x: Value, low: float, high: float) -> Value:
+        if self.opset >= 12:
+            return self.op("Clip", x, self.constant(low, x.dtype), self.constant(high, x.dtype))
+        if self.opset < 11 and x.dtype == FLOAT32:
+            return self.op("Clip", x, min=float(low), max=float(high))
+        return self.minimum(self.maximum(x, low), high)
+
+    def where(self, condition: Value, a: Value | float, b: Value | float) -> Value:
+        return self.op("Where", condition, *self._operands(a, b))
+
+    def keep_where(self, condition: Value, x: Value) -> Value:
+        """x where the condition holds, else 0. Before opset 9 a NaN in x stays either way."""
+        if self.opset >= 9:
+            return self.where(condition, x, 0)
+        limit = self.infinite_where(condition, x.dtype)
+        return self.maximum(self.minimum(x, limit), -limit)
+
+    def infinite_where(self, condition: Value, dtype: int) -> Value:
+        """Infinity where the condition holds, else 0."""
+        if self.opset >= 9:
+            return self.where(condition, self.constant(math.inf, dtype), 0)
+        return 1 / (1 - self.cast(condition, dtype)) - 1
+
+    # Shapes
+
+    def shape(self, value: Value) -> Value:
+        shape = shape_of(value)
+        sizes = tuple(size for size in shape if isinstance(size, int))
+        if isinstance(shape, tuple) and len(sizes) == len(shape) and self.opset >= 9:
+            return self.integers(*sizes)
+        return self.op("Shape", value)
+
+    def size_along(self, value: Value, axis: int) -> Value:
+        """A scalar."""
+        return self.squeeze(self.slice(self.shape(value), 0, axis, axis + 1 or END), (0,))
+
+    def spread(self, value: Value, like: Value) -> Value:
+        """Broadcast against another tensor's shape."""
+        if covers(shape_of(value), shape_of(like)):
+            return value
+        return self.op("Expand", value, self.shape(like))
+
+    def slice(self, value: Value, axis: int, start: int, end: int) -> Value:
+        if self.opset < 10:
+            return self.op("Slice", value, starts=(start,), ends=(end,), axes=(axis,))
+        return self.op("Slice", value, *(self.integers(each) for each in (start, end, axis)))
+
+    def squeeze(self, value: Value, axes: tuple[int, ...]) -> Value:
+        return self._with_axes("Squeeze", value, self._from_front(axes, rank_of(value)))
+
+    def unsqueeze(self, value: Value, axes: tuple[int, ...]) -> Value:
+        return self._with_axes("Unsqueeze", value, axes)
+
+    def _with_axes(self, op: str, value: Value, axes: tuple[int, ...]) -> Value:
+        if not axes:
+            return value
+        if self.opset < 13:
+            return self.op(op, value, axes=axes)
+        return self.op(op, value, self.integers(*axes))
+
+    @staticmethod
+    def _from_front(axes: tuple[int, ...], rank: int | None) -> tuple[int, ...]:
+        """Negative axes only became legal with opset 11."""
+        return tuple(axis % rank for axis in axes) if rank else axes
+
+    def swap_last_axes(self, value: Value) -> Value:
+        rank = rank_of(value)
+        if rank is None:
+            return self.op("Einsum", value, equation=b"...ij->...ji")
+        return self.op("Transpose", value, perm=(*range(rank - 2), rank - 1, rank - 2))
+
+    # Reductions
+
+    def reduce(self, op: str, x: Value, axes: Axes, keep: bool | Reference = True) -> Value:
+        if axes.listed == ():
+            return x
+        if axes.onward_from is not None:
+            raise Unsupported("the axes of this Softmax depend on a rank that is unknown")
+        attributes: dict[str, Any] = {"keepdims": int(keep) if isinstance(keep, bool) else keep}
+        axes_are_input = self.opset >= (13 if op == "ReduceSum" else 18)
+        inputs = [x]
+        if isinstance(axes.given, Value):
+            if not axes_are_input:
+                return self._reduce_by_branches(op, x, axes, keep)
+            inputs.append(axes.given)
+            attributes["noop_with_empty_axes"] = int(axes.empty_is_none)
+        elif axes.given and axes_are_input:
+            inputs.append(self.op("Constant", value_ints=axes.given))
+        elif axes.listed and axes_are_input:
+            inputs.append(self.integers(*self._from_front(axes.listed, rank_of(x))))
+        elif axes.given or axes.listed:
+            attributes["axes"] = axes.given or self._from_front(axes.listed or (), rank_of(x))
+        return self.node(op, inputs, attributes)[0]
+
+    def drop_axes(self, kept: Value, axes: Axes, keep: bool | Reference) -> Value:
+        """Unless `keep`, remove the axes of size 1 that a reduction left."""
+        if keep is True:
+            return kept
+        if axes.listed is not None and keep is False:
+            return self.squeeze(kept, axes.listed)
+        return self.reduce("ReduceSum", kept, axes, keep)
+
+    def _reduce_by_branches(self, op: str, x: Value, axes: Axes, keep: bool | Reference) -> Value:
+        """From opset 13 to 17 only ReduceSum takes axes at run time, so its shape tells them."""
+        rank = rank_of(x)
+        if rank is None:
+            raise Unsupported("its axes and its rank are both unknown; export at opset 18 or newer")
+        summed = self.reduce("ReduceSum", x, axes)
+        for axis in range(rank):
+            along = self.op(op, x, axes=(axis,), keepdims=1)
+            is_reduced = self.arithmetic("Equal", self.size_along(summed, axis), 1)
+            (x,) = self.branch(is_reduced, [along], [x], outer=[x])
+        return self.drop_axes(assume_shape(x, shape_of(summed)), axes, keep)
+
+    def normalize(self, op: str, x: Value, axes: Axes) -> Value | None:
+        """Softmax or LogSoftmax, if this opset's operator can run over exactly these axes."""
+        if axes.onward_from is not None:
+            return self.op(op, x, axis=axes.onward_from)
+        if self.opset >= 13 and axes.single is not None:
+            return self.op(op, x, axis=axes.single)
+        if self.opset < 13 and axes.listed and axes.listed == tuple(range(-len(axes.listed), 0)):
+            return self.op(op, x, axis=self._from_front(axes.listed, rank_of(x))[0])
+        return None
+
+    # Control flow
+
+    def branch(
+        self,
+        condition: Value,
+        then: Sequence[Value],
+        otherwise: Sequence[Value],
+        outer: Sequence[Value],
+    ) -> list[Value]:
+        """An If. Beyond `outer`, a branch is only computed when it is taken."""
+        bodies = {
+            "then_branch": Body((), tuple(then), tuple(outer)),
+            "else_branch": Body((), tuple(otherwise), tuple(outer)),
+        }
+        return _typed_like(self.node("If", [condition], bodies, len(then)), then)
+
+    def loop(
+        self,
+        count: Value,
+        state: Sequence[Value],
+        step: Callable[..., Sequence[Value]],
+        outer: Sequence[Value],
+    ) -> list[Value]:
+        """Apply `step(iteration, *state)` to the state `count` times. It must keep the shapes."""
+        iteration, going = self.placeholder(INT64, ()), self.placeholder(BOOL, ())
+        carried = [self.placeholder(each.dtype, shape_of(each)) for each in state]
+        body = Body((iteration, going, *carried), (going, *step(iteration, *carried)), tuple(outer))
+        inputs = [count, self.constant(1, BOOL), *state]
+        results = _typed_like(self.node("Loop", inputs, {"body": body}, len(state)), state)
+        return [assume_shape(new, shape_of(old)) for new, old in zip(results, state, strict=True)]
+
+
+def _typed_like(values: list[Value], models: Sequence[Value]) -> list[Value]:
+    for value, model in zip(values, models, strict=True):
+        value.dtype = model.dtype
+    return values
+
+
+def exp(x: Value) -> Value:
+    return x.builder.op("Exp", x)
+
+
+def log(x: Value) -> Value:
+    return x.builder.op("Log", x)
+
+
+def floor(x: Value) -> Value:
+    return x.builder.op("Floor", x)
+
+
+def maximum(a: Value, b: Value | float) -> Value:
+    return a.builder.maximum(a, b)
+
+
+def minimum(a: Value, b: Value | float) -> Value:
+    return a.builder.minimum(a, b)
+
+
+def clip(x: Value, low: float, high: float) -> Value:
+    return x.builder.clip(x, low, high)
+
+
+def where(condition: Value, a: Value | float, b: Value | float) -> Value:
+    return condition.builder.where(condition, a, b)

@@ -1,0 +1,155 @@
+"""Applies planned replacements to the protobuf that an index was read from."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import onnx
+
+from onnx_stable._graph import ports
+from onnx_stable._graph.emit import Writer
+from onnx_stable._graph.index import Index
+from onnx_stable._graph.memo import Unsupported
+from onnx_stable._graph.protos import Names, set_nodes
+from onnx_stable._graph.values import Body, Node, Scope, Value
+
+_DEEPEST_SCOPE = 31  # protobuf parses no deeper
+
+
+@dataclass(frozen=True)
+class Replacement:
+    rule: str
+    value: Value
+
+
+@dataclass
+class Needs:
+    """What a planned value takes from the model, and which custom ops it calls."""
+
+    values: dict[Value, None] = field(default_factory=dict)
+    twins: list[Value] = field(default_factory=list)
+    planned: set[tuple[Scope, Value]] = field(default_factory=set)
+
+
+def needs_of(planned: Value, scope: Scope, settled: set[tuple[Scope, Value]]) -> Needs:
+    """Walk a plan as far as `settled`, and refuse it if it cannot be written in this scope."""
+    needs = Needs()
+    waiting = [(scope, planned, scope.depth)]
+    while waiting:
+        scope, value, depth = waiting.pop()
+        if value.scope is not None:
+            if scope.find(value.name) is not value:
+                raise Unsupported(f"a subgraph hides the outer value {value.name!r} that it needs")
+            needs.values[value] = None
+            continue
+        if value.node is None or (scope, value) in needs.planned or (scope, value) in settled:
+            continue
+        needs.planned.add((scope, value))
+        if value.op == ports.TWIN:
+            port, *payloads = value.inputs
+            needs.twins.append(value)
+            needs.values[port] = None
+            for (origin, _), payload in zip(ports.sources(port), payloads, strict=True):
+                waiting.append((origin, payload, origin.depth))
+            continue
+        waiting.extend((scope, each, depth) for each in value.inputs)
+        for body in _planned_bodies(value.node):
+            if depth >= _DEEPEST_SCOPE - 1:
+                raise Unsupported("its stable form would nest subgraphs deeper than protobuf reads")
+            waiting.extend((scope, each, depth + 1) for each in body.outputs)
+            waiting.extend((scope, each, depth) for each in body.outer)
+    return needs
+
+
+def _planned_bodies(node: Node) -> Iterator[Body]:
+    return (each for each in node.attributes.values() if isinstance(each, Body))
+
+
+class Editor:
+    """Swaps each root for its replacement and drops the nodes that are no longer live."""
+
+    def __init__(
+        self,
+        index: Index,
+        replacements: dict[Value, Replacement],
+        twins: dict[Value, str],
+        live: set[Node],
+    ) -> None:
+        self._index, self._replacements, self._live = index, replacements, live
+        self._names = Names.of(index.main.graph)
+        self._twin_names = {
+            twin: self._names.fresh(f"{twin.inputs[0].name}/twin") for twin in twins
+        }
+        self._payload_names: dict[Value, dict[int, str]] = defaultdict(dict)
+        self._twins_of: dict[Node, list[Value]] = defaultdict(list)
+        self._twin_rules = twins
+        for twin in twins:
+            port = twin.inputs[0]
+            assert port.scope is not None
+            crossed = port.node or port.scope.owner
+            assert crossed is not None
+            self._twins_of[crossed].append(twin)
+
+    def apply(self) -> None:
+        # Bodies first: placing a node copies it, with whatever its subgraphs hold by then.
+        for scope in reversed(self._index.scopes):
+            self._edit(scope)
+
+    def _edit(self, scope: Scope) -> None:
+        writer = Writer(self._names, self._twin_names.__getitem__)
+        removed: set[str] = set()
+        changed = False
+        for node in scope.nodes:
+            assert node.proto is not None
+            if node in self._twins_of:
+                self._write_payloads(node, scope, writer)
+                self._attach(node)
+                changed = True
+            roots = [output for output in node.outputs if output in self._replacements]
+            if node in self._live:
+                for root in roots:
+                    position = list(node.proto.output).index(root.name)
+                    node.proto.output[position] = self._names.fresh(f"{root.name}/unused")
+                writer.nodes.append(node.proto)
+            else:
+                removed.update(output.name for output in node.outputs if output not in roots)
+                changed = True
+            for root in roots:
+                replacement = self._replacements[root]
+                writer.stem, writer.rule = root.name, replacement.rule
+                writer.name(replacement.value, root.name)
+                changed = True
+        if scope.owner in self._twins_of:
+            self._write_payloads(scope.owner, scope, writer)
+            changed = True
+        if changed:
+            set_nodes(scope.graph, writer.nodes)
+            _forget(scope.graph, removed)
+
+    def _write_payloads(self, crossed: Node, scope: Scope, writer: Writer) -> None:
+        for twin in self._twins_of[crossed]:
+            port, *payloads = twin.inputs
+            writer.stem, writer.rule = port.name, self._twin_rules[twin]
+            for position, (origin, _) in enumerate(ports.sources(port)):
+                if origin is scope:
+                    self._payload_names[twin][position] = writer.own_name(payloads[position])
+
+    def _attach(self, crossed: Node) -> None:
+        twins = [
+            (
+                twin,
+                self._twin_names[twin],
+                [n for _, n in sorted(self._payload_names[twin].items())],
+            )
+            for twin in self._twins_of[crossed]
+        ]
+        ports.attach(twins, [self._names.fresh(f"{name}/previous") for _, name, _ in twins])
+
+
+def _forget(graph: onnx.GraphProto, names: set[str]) -> None:
+    kept = [info for info in graph.value_info if info.name not in names]
+    if len(kept) < len(graph.value_info):
+        del graph.value_info[:]
+        graph.value_info.extend(kept)

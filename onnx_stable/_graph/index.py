@@ -1,0 +1,190 @@
+"""Reads a model into scopes of linked values, without changing it."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Hashable, MutableMapping, Sequence
+
+import onnx
+
+from onnx_stable._errors import InputError
+from onnx_stable._graph import protos
+from onnx_stable._graph.builder import Builder
+from onnx_stable._graph.constants import content_key
+from onnx_stable._graph.dtypes import FLOAT64, infer_dtype, same_typed_inputs, schema_of
+from onnx_stable._graph.operators import (
+    BROADCASTING,
+    LEFTOVERS,
+    MADE_BY,
+    REDUCING,
+    RESHAPING,
+    SAME_SHAPE,
+    STANDARD_DOMAINS,
+)
+from onnx_stable._graph.values import Node, Scope, Value
+
+# Two such nodes with equal inputs and attributes give equal values.
+_REPEATABLE = (SAME_SHAPE | BROADCASTING | REDUCING | RESHAPING | {"Transpose"}) - {"Dropout"}
+_Firsts = MutableMapping[Hashable, Value]
+
+
+class _Unsorted(Exception):
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
+class Index:
+    """Every scope of a model, outermost first."""
+
+    def __init__(self, model: onnx.ModelProto, builder: Builder) -> None:
+        self.builder = builder
+        # Until IR version 4 every initializer had to be listed as an input.
+        self._inputs_override = model.ir_version >= 4
+        self._sort = False
+        self.scopes: list[Scope] = []
+        try:
+            try:
+                self.main = self._read(Scope(model.graph), {})
+            except _Unsorted:
+                self._sort, self.scopes = True, []
+                self.main = self._read(Scope(model.graph), {})
+        except _Unsorted as unsorted:
+            raise InputError(
+                f"the graph reads {unsorted.name!r}, which no input, initializer or node "
+                "provides; export the model again"
+            ) from None
+        self._type_backwards()
+
+    def _read(self, scope: Scope, firsts: _Firsts) -> Scope:
+        self.scopes.append(scope)
+        graph = scope.graph
+        self._read_given(scope, firsts)
+        declared = {info.name: info.type for info in (*graph.value_info, *graph.output)}
+        nodes: Sequence[onnx.NodeProto] = graph.node
+        if self._sort or scope.parent:  # in a body, a name read too early could mean an outer one
+            nodes = protos.sorted_nodes(nodes)
+        for proto in nodes:
+            node = self._read_node(proto, scope, firsts)
+            for position, name in enumerate(proto.output):
+                value = Value(self.builder, node, position)
+                value.name, value.scope, value.declared = name, scope, declared.get(name)
+                value.dtype = infer_dtype(value, node)
+                if not value.dtype and value.declared:
+                    value.dtype = value.declared.tensor_type.elem_type
+                node.outputs.append(value)
+                if name:
+                    scope.values[name] = value
+            scope.nodes.append(node)
+            if node.outputs and not node.stable:
+                self._find_equal(node, firsts)
+        scope.outputs = [self._find(scope, output.name) for output in graph.output]
+        return scope
+
+    def _read_given(self, scope: Scope, firsts: _Firsts) -> None:
+        def define(name: str, dtype: int) -> Value:
+            value = scope.values[name] = Value(self.builder)
+            value.name, value.scope, value.dtype = name, scope, dtype
+            return value
+
+        for info in scope.graph.input:
+            scope.inputs.append(define(info.name, info.type.tensor_type.elem_type))
+            scope.inputs[-1].declared = info.type
+        for sparse in scope.graph.sparse_initializer:
+            if sparse.values.name not in scope.values:
+                define(sparse.values.name, sparse.values.data_type)
+        for tensor in scope.graph.initializer:
+            if tensor.name in scope.values and (self._inputs_override or scope.parent):
+                continue
+            value = define(tensor.name, tensor.data_type)
+            value.tensor = tensor
+            if key := content_key(value):
+                value.same = firsts.setdefault(key, value)
+        if scope.owner:
+            _link_body_inputs(scope, scope.owner)
+
+    def _read_node(self, proto: onnx.NodeProto, scope: Scope, firsts: _Firsts) -> Node:
+        reads = tuple([self._find(scope, name) for name in proto.input])
+        op = proto.op_type
+        if proto.domain not in STANDARD_DOMAINS:
+            op = f"{proto.domain}::{op}"
+        elif not _well_formed(op, self.builder, reads):
+            op = f"malformed::{op}"
+        node = Node(op, tuple([value.same for value in reads]), proto)
+        node.reads = reads
+        node.stable = str(proto.doc_string).startswith(MADE_BY)
+        for value in reads:
+            value.same.readers.append(node)
+        if proto.attribute:
+            for name, graph in protos.bodies(proto):
+                label = f"{scope.label}/{proto.name or op}.{name}".lstrip("/")
+                body = Scope(graph, scope, node, label, scope.depth + 1)
+                node.bodies[name] = self._read(body, ChainMap({}, firsts))
+        return node
+
+    def _find(self, scope: Scope, name: str) -> Value:
+        value = scope.values.get(name) or (scope.find(name) if name else self.builder.absent)
+        if value is None:
+            raise _Unsorted(name)
+        return value
+
+    @staticmethod
+    def _find_equal(node: Node, firsts: _Firsts) -> None:
+        value = node.outputs[0]
+        key: Hashable = None
+        if node.op == "Identity":
+            value.same = node.inputs[0]
+        elif node.op == "Constant":
+            if isinstance(tensor := value.attribute("value"), onnx.TensorProto):
+                value.tensor = tensor
+            key = content_key(value)
+        elif node.op in _REPEATABLE:
+            assert node.proto is not None
+            key = (node.op, node.inputs, node.settings if node.proto.attribute else ())
+        if key and value.name:
+            value.same = firsts.setdefault(key, value)
+
+    def _type_backwards(self) -> None:
+        """After an operator without a schema, only a declared type further on can tell."""
+        for scope in reversed(self.scopes):
+            for value in reversed(scope.values.values()):
+                self.builder.has_float64 |= value.dtype == FLOAT64
+                if value.dtype and value.inputs and not all(each.dtype for each in value.inputs):
+                    for source in same_typed_inputs(value):
+                        source.dtype = source.dtype or value.dtype
+        for scope in self.scopes:
+            for value in scope.values.values():
+                if not value.dtype and value.node:
+                    value.dtype = infer_dtype(value, value.node)
+
+
+def _well_formed(op: str, builder: Builder, reads: tuple[Value, ...]) -> bool:
+    """Rules index a node's inputs freely, so one that lacks a required input is hidden."""
+    schema = schema_of(op, builder.opset)
+    if schema is None:
+        arity = 2 if op.endswith("Grad") else 1
+        return op in LEFTOVERS and len(reads) == arity and builder.absent not in reads
+    return schema.min_input <= len(reads) <= schema.max_input and (
+        op in ("Loop", "Scan", "Resize") or builder.absent not in reads[: schema.min_input]
+    )
+
+
+def _link_body_inputs(body: Scope, owner: Node) -> None:
+    """Give body inputs their types, and see that state which is handed on unchanged is constant."""
+    if owner.op not in ("Loop", "Scan") or len(body.inputs) != len(owner.inputs):
+        return
+    if owner.op == "Loop":
+        states, offset = range(2, len(body.inputs)), -1
+    else:
+        states, offset = range(len(body.inputs) - owner.attributes.get("num_scan_inputs", 0)), 0
+    copies = {
+        node.output[0]: node.input[0]
+        for node in body.graph.node
+        if node.op_type == "Identity" and node.domain in STANDARD_DOMAINS and node.input
+        if node.output
+    }
+    for position, (inner, outer) in enumerate(zip(body.inputs, owner.inputs, strict=True)):
+        inner.dtype = inner.dtype or outer.dtype
+        if position in states and position + offset < len(body.graph.output):
+            handed_on = body.graph.output[position + offset].name
+            if copies.get(handed_on, handed_on) == inner.name and outer.name:
+                inner.same = outer

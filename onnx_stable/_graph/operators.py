@@ -1,0 +1,36 @@
+"""Families of ONNX operators that the index, the shapes and the rules treat alike."""
+
+DOMAIN = "onnx_stable"
+STANDARD_DOMAINS = ("", "ai.onnx")
+NEWEST_OPSET = 29  # the last opset whose operators were read when the rules were written
+OLDEST_OPSET = 7  # before it, arithmetic broadcasts by attribute
+MADE_BY = "onnx-stable: "  # starts the doc_string of every node that a rule makes
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+SAME_SHAPE = _names(
+    "Abs Cast CastLike Ceil Celu Clip Cos Cosh CumSum Dropout Elu Erf Exp Expm1 Floor Gelu "
+    "HardSigmoid Identity IsInf IsNaN LeakyRelu Log Log1p LogSoftmax Mish Neg Not Reciprocal Relu "
+    "Round Selu Sigmoid SigmoidGrad Sign Sin Sinh Softmax Softplus SoftplusGrad Sqrt Tanh Trilu"
+)
+BROADCASTING = _names(
+    "Add And Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min Mul Or Pow Sub Sum "
+    "Where Xor"
+)
+REDUCING = _names(
+    "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd "
+    "ReduceSum ReduceSumSquare"
+)
+# These keep every element of their first input, in order.
+RESHAPING = _names("Flatten Reshape Squeeze Unsqueeze")
+# Every output element of these is an element of their first input.
+SELECTING = RESHAPING | _names(
+    "Compress DepthToSpace Expand Gather GatherElements GatherND ReverseSequence Slice "
+    "SpaceToDepth Split Tile Transpose"
+)
+CASTING = _names("Cast CastLike")
+# tf2onnx leaves these in the default domain, where no opset before 29 defines any of them.
+LEFTOVERS = _names("Expm1 Log1p SigmoidGrad SoftplusGrad")

@@ -1,0 +1,115 @@
+"""Walks over plain protobuf graphs, by name."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterable, Iterator, Sequence
+
+import onnx
+
+from onnx_stable._errors import InputError
+
+
+def bodies(node: onnx.NodeProto) -> Iterator[tuple[str, onnx.GraphProto]]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.name, attribute.g
+        for position, graph in enumerate(attribute.graphs):
+            yield f"{attribute.name}[{position}]", graph
+
+
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """The nodes and those of their subgraphs, at any depth."""
+    waiting = [nodes]
+    while waiting:
+        for node in waiting.pop():
+            yield node
+            if node.attribute:
+                waiting.extend(graph.node for _, graph in bodies(node))
+
+
+def given_names(graph: onnx.GraphProto) -> set[str]:
+    """What a graph has before any node runs."""
+    names = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+    return names | {sparse.values.name for sparse in graph.sparse_initializer}
+
+
+def names_read(node: onnx.NodeProto) -> set[str]:
+    """The node's inputs and whatever its subgraphs take from outside themselves."""
+    names = set(node.input)
+    for _, graph in bodies(node):
+        inner = {output.name for output in graph.output}.union(*map(names_read, graph.node))
+        names |= inner - given_names(graph).union(*(each.output for each in graph.node))
+    return names - {""}
+
+
+def sorted_nodes(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """Producers before readers, and otherwise in the given order."""
+    producer = {name: position for position, node in enumerate(nodes) for name in node.output}
+    readers: list[list[int]] = [[] for _ in nodes]
+    missing = [0] * len(nodes)
+    for position, node in enumerate(nodes):
+        for name in names_read(node) & producer.keys():
+            readers[producer[name]].append(position)
+            missing[position] += 1
+    ready = [position for position, count in enumerate(missing) if not count]
+    ordered = []
+    while ready:
+        position = heapq.heappop(ready)
+        ordered.append(nodes[position])
+        for reader in readers[position]:
+            missing[reader] -= 1
+            if not missing[reader]:
+                heapq.heappush(ready, reader)
+    if len(ordered) < len(nodes):
+        name = _name_on_cycle(nodes, producer, missing)
+        raise InputError(
+            f"the graph has a cycle: {name!r} is computed from itself; export the model again"
+        )
+    return ordered
+
+
+def _name_on_cycle(
+    nodes: Sequence[onnx.NodeProto], producer: dict[str, int], missing: list[int]
+) -> str:
+    position = next(position for position, count in enumerate(missing) if count)
+    name, seen = "", set()
+    while position not in seen:
+        seen.add(position)
+        name = min(n for n in names_read(nodes[position]) if n in producer and missing[producer[n]])
+        position = producer[name]
+    return name
+
+
+def set_nodes(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> None:
+    del graph.node[:]
+    graph.node.extend(nodes)
+
+
+class Names:
+    """Hands out names that nothing in the model has, in any scope."""
+
+    def __init__(self, taken: set[str]) -> None:
+        self._taken = taken
+        self._counts: dict[str, int] = {}
+
+    @classmethod
+    def of(cls, graph: onnx.GraphProto) -> Names:
+        taken: set[str] = set()
+        graphs = [graph]
+        for node in all_nodes(graph.node):
+            taken.add(node.name)
+            taken.update(node.output)
+            if node.attribute:
+                graphs.extend(body for _, body in bodies(node))
+        for each in graphs:
+            taken.update(given_names(each), (info.name for info in each.value_info))
+        return cls(taken)
+
+    def fresh(self, stem: str) -> str:
+        name = stem
+        while name in self._taken:
+            self._counts[stem] = self._counts.get(stem, 0) + 1
+            name = f"{stem}_{self._counts[stem]}"
+        self._taken.add(name)
+        return name

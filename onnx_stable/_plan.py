@@ -1,0 +1,134 @@
+"""Decides what to replace, working back from the outputs.
+
+The outermost site therefore wins, and a naive value inside it gets a fix of its own only if
+something still reads it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+from onnx_stable._graph.describe import formula, naive_nodes
+from onnx_stable._graph.edit import Replacement, needs_of
+from onnx_stable._graph.index import Index
+from onnx_stable._graph.memo import Unsupported
+from onnx_stable._graph.values import Node, Scope, Value
+from onnx_stable._records import Site, Skipped
+from onnx_stable.rewriters import FINDERS
+from onnx_stable.rewriters.rule import Fix, LeftAlone
+
+_Record = TypeVar("_Record")
+
+
+class Plan:
+    def __init__(
+        self, index: Index, enabled: set[str], refusal: str, function_of: Mapping[str, str]
+    ) -> None:
+        self.replacements: dict[Value, Replacement] = {}
+        self.twins: dict[Value, str] = {}
+        self.live: set[Node] = set()
+        self._enabled, self._refusal, self._function_of = enabled, refusal, function_of
+        self._sites: dict[Value, Site] = {}
+        self._skipped: dict[Value, Skipped] = {}
+        self._settled: set[tuple[Scope, Value]] = set()
+        self._waiting: list[Value] = []
+        self._finders = {
+            op: [finder for finder in finders if finder.only_for in ("", *enabled)]
+            for op, finders in FINDERS.items()
+        }
+        self._walk(index)
+        self.sites = _in_graph_order(self._sites)
+        self.skipped = _in_graph_order(self._skipped)
+
+    def _walk(self, index: Index) -> None:
+        read = {value for scope in index.scopes for value in scope.outputs}
+        read.update(each for scope in index.scopes for node in scope.nodes for each in node.reads)
+        self._read = read
+        self._enter(index.main)
+        seen: set[Value] = set()
+        while self._waiting:
+            value = self._waiting.pop()
+            if value.node is None or value in seen:
+                continue
+            seen.add(value)
+            if value not in self.replacements and not self._replace(value):
+                self._keep(value.node)
+
+    def _enter(self, scope: Scope) -> None:
+        self._waiting += scope.outputs
+        for node in scope.nodes:  # what nothing read before is not ours to remove
+            if self._read.isdisjoint(node.outputs):
+                self._waiting += node.outputs[:1]
+                if not node.outputs:
+                    self._keep(node)
+
+    def _keep(self, node: Node) -> None:
+        if node not in self.live:
+            self.live.add(node)
+            self._waiting += node.reads
+            for body in node.bodies.values():
+                self._enter(body)
+
+    def _replace(self, root: Value) -> bool:
+        for finder in self._finders.get(root.op, ()):
+            found = finder.find(root)
+            if found is None:
+                continue
+            if isinstance(found, LeftAlone):
+                self._skip(root, found, found.reason, by_choice=True)
+            elif found.rule.name not in self._enabled:
+                how = "is disabled" if found.rule.default else "is opt-in"
+                self._skip(root, found, f"the rule {found.rule.name} {how}", by_choice=True)
+                return False
+            elif self._refusal:
+                self._skip(root, found, self._refusal, by_choice=False)
+                return False
+            else:
+                try:
+                    self._accept(root, found)
+                except Unsupported as refusal:
+                    self._skip(root, found, str(refusal), by_choice=False)
+                else:
+                    self._skipped.pop(root, None)
+                    return True
+        return False
+
+    def _accept(self, root: Value, fix: Fix) -> None:
+        scope, rule = root.scope, fix.rule.name
+        assert scope is not None
+        planned = {root: root.builder.cast_like(fix.build(), root), **fix.companions()}
+        all_needs = [
+            needs_of(value, old.scope or scope, self._settled) for old, value in planned.items()
+        ]
+        if root in all_needs[0].values:
+            raise Unsupported("its stable form would need the naive result")
+        for needs in all_needs:
+            self._settled |= needs.planned
+            self._waiting += needs.values
+            self.twins |= dict.fromkeys(needs.twins, rule)
+        self.replacements |= {old: Replacement(rule, value) for old, value in planned.items()}
+        labels, before = self._describe(root, fix.inside)
+        after = formula(planned[root])
+        self._sites[root] = Site(rule, root.name, labels, before, after, self._place(root))
+
+    def _skip(self, root: Value, found: Fix | LeftAlone, reason: str, *, by_choice: bool) -> None:
+        labels, before = self._describe(root, found.inside)
+        record = Skipped(
+            found.rule.name, root.name, labels, before, reason, self._place(root), by_choice
+        )
+        self._skipped.setdefault(root, record)
+
+    @staticmethod
+    def _describe(root: Value, inside: Callable[[Value], bool]) -> tuple[tuple[str, ...], str]:
+        nodes = naive_nodes(root, inside)
+        return tuple(node.label for node in nodes), formula(root, nodes)
+
+    def _place(self, root: Value) -> str:
+        assert root.scope is not None and root.node is not None
+        function = self._function_of.get(root.node.label)
+        return " ".join(filter(None, [root.scope.label, function and f"function {function}"]))
+
+
+def _in_graph_order(records: dict[Value, _Record]) -> list[_Record]:
+    return [records[value] for value in sorted(records, key=lambda value: value.serial)]

@@ -1,0 +1,1 @@
+"""Reads a subgraph as a product of known functions, judges its range, and computes it again."""

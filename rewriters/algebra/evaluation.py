@@ -1,0 +1,170 @@
+"""Computes a term, or its logarithm, so that no intermediate leaves the range of the type."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+
+from onnx_stable._graph.builder import Builder, where
+from onnx_stable._graph.dtypes import FLOAT64
+from onnx_stable._graph.memo import memoized
+from onnx_stable._graph.values import Value
+from onnx_stable.rewriters.algebra import gradients
+from onnx_stable.rewriters.algebra.logarithms import log_of_term
+from onnx_stable.rewriters.algebra.reach import reach
+from onnx_stable.rewriters.algebra.scaling import expanded, scaled_term, split_extent
+from onnx_stable.rewriters.algebra.terms import (
+    Atom,
+    Choice,
+    Difference,
+    Hyperbolic,
+    Logistic,
+    MatMul,
+    Moved,
+    Plain,
+    Reduced,
+    Softmax,
+    Softplus,
+    Sum,
+    Term,
+)
+from onnx_stable.rewriters.forms import elementwise, reductions, running, scaled
+from onnx_stable.rewriters.forms.fused import labelled
+from onnx_stable.rewriters.forms.scaled import ORDINARY_LEVEL
+
+
+class Evaluator:
+    """Computes in one type, float32 or float64."""
+
+    def __init__(self, builder: Builder, dtype: int) -> None:
+        self.builder, self.dtype, self.memo = builder, dtype, builder.memo
+
+    def lift(self, value: Value) -> Value:
+        return self.builder.cast(value, self.dtype)
+
+    def constant(self, number: float) -> Value:
+        return self.builder.constant(number, self.dtype)
+
+    def exponent(self, term: Term) -> Value:
+        """x, for a term exp(x). The two signs are summed apart, as a / b had them."""
+        up = [self.lift(value) * weight for value, weight in term.exponent if weight > 0]
+        down = [self.lift(value) * -weight for value, weight in term.exponent if weight < 0]
+        rise, fall = scaled.add_all(*up), scaled.add_all(*down)
+        if fall is None:
+            return rise or self.constant(0)
+        return rise - fall if rise else -fall
+
+    def log(self, term: Term) -> Value:
+        return log_of_term(self, term)
+
+    @memoized
+    def value(self, term: Term) -> Value:
+        term, sizes = split_extent(term)
+        if term.is_constant:
+            return expanded(self.constant(term.coefficient), sizes)
+        # A named form is multiplied by the coefficient last, which must then be of no great size.
+        size = abs(term.coefficient)
+        named = self._named(term.unit) if size and abs(math.log(size)) < ORDINARY_LEVEL else None
+        if named and (size >= 1 or not reach(term).large):
+            return expanded(named * term.coefficient, sizes)
+        parts = scaled_term(self, term)
+        result = scaled.multiply_out(parts)
+        if parts.mantissa and parts.scale:
+            labelled("MulExp", result, parts.mantissa, parts.scale)
+        return expanded(result, sizes)
+
+    def _named(self, term: Term) -> Value | None:
+        if backward := gradients.softmax_backward(term):
+            g = self.value(backward.g)
+            if backward.of_log:
+                result = reductions.log_softmax_grad(g, self.log(backward.p), backward.axes)
+            else:
+                result = reductions.softmax_grad(g, self.value(backward.p), backward.axes)
+            return result * backward.coefficient
+        if term.sole:
+            return self._atom(term.sole)
+        if self.builder.custom and (product := gradients.matmul_backward(term)):
+            operands = self.value(product.g), self.lift(product.a), self.lift(product.b)
+            return running.log_matmul_exp_grad(*operands)[product.wanted]
+        return self._weighted_logistic(term) or self._share(term)
+
+    def _atom(self, atom: Atom) -> Value | None:
+        builder = self.builder
+        match atom:
+            case Plain(value):
+                return self.lift(value)
+            case Logistic(odds):
+                return elementwise.sigmoid(self.exponent(odds))
+            case Hyperbolic(growth):
+                return builder.op("Tanh", self.exponent(growth))
+            case Softplus(odds):
+                return elementwise.softplus(self.exponent(odds))
+            case Softmax(weights, axes, by_hand):
+                return reductions.softmax(self.exponent(weights), axes, by_hand=by_hand)
+            case Difference(first, second) if first.is_constant:
+                return -elementwise.expm1(self.log(second))
+            case Moved(move, terms):
+                return move.apply([self.value(term) for term in terms])
+            case Choice(condition, (a, b)):
+                return where(condition, self.value(a), self.value(b))
+        if not all(map(_fits, atom.operands)):
+            return None
+        match atom:  # parts that fit the type can be combined as they are
+            case Sum(terms):
+                return functools.reduce(operator.add, map(self.value, terms))
+            case Reduced("ReduceSum" | "ReduceMean" as op, inner, axes, keep):
+                return builder.reduce(op, self.value(inner), axes, keep)
+            case MatMul(left, right) if not (left.is_exponential and right.is_exponential):
+                return builder.op("MatMul", self.value(left), self.value(right))
+        return None
+
+    def _weighted_logistic(self, term: Term) -> Value | None:
+        """g * sigmoid(x), and g * sigmoid(x) * sigmoid(-x)."""
+        sigmoids = [atom for atom, _ in term.factors if isinstance(atom, Logistic)]
+        g = term.without(*sigmoids)
+        if any(term.power_of(atom) != 1 for atom in sigmoids):
+            return None
+        if not g.is_constant and not isinstance(g.sole, Plain):
+            return None
+        if len(sigmoids) == 1:
+            return elementwise.log_sigmoid_grad(
+                self.value(g), self.exponent(sigmoids[0].odds ** -1)
+            )
+        if len(sigmoids) == 2 and gradients.logistic_pair(term):
+            return elementwise.sigmoid_grad(self.value(g), self.exponent(sigmoids[0].odds))
+        return None
+
+    def _share(self, term: Term) -> Value | None:
+        """t / sum(t): one shift serves both."""
+        total = share_total(term)
+        if total is None:
+            return None
+        parts = scaled_term(self, total.inner)
+        terms, _ = scaled.shifted(parts, total.axes)
+        share = terms / self.builder.reduce("ReduceSum", terms, total.axes)
+        return labelled("WeightedSoftmax", share, parts.scale_or_zero(), parts.mantissa_or_one())
+
+
+def share_total(term: Term) -> Reduced | None:
+    for atom, power in term.factors:
+        is_total = isinstance(atom, Reduced) and atom.op == "ReduceSum" and atom.keep
+        if is_total and power == -1 and atom.operands[0] == term.without(atom):
+            assert isinstance(atom, Reduced)
+            return atom
+    return None
+
+
+def _fits(term: Term) -> bool:
+    total = share_total(term.unit)
+    return not reach(term).large or total is not None
+
+
+def evaluator_for(root: Value, term: Term) -> Evaluator:
+    builder = root.builder
+    return _evaluator(builder, FLOAT64 if term.is_wide else builder.working_type(root))
+
+
+@memoized
+def _evaluator(builder: Builder, dtype: int) -> Evaluator:
+    return Evaluator(builder, dtype)

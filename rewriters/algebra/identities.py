@@ -1,0 +1,291 @@
+"""The identities that turn sums and quotients of exponentials into named atoms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from onnx_stable._graph import dims
+from onnx_stable._graph.dims import Axes
+from onnx_stable._graph.memo import memoized
+from onnx_stable.rewriters.algebra.bounds import squared, without_casts
+from onnx_stable.rewriters.algebra.reach import Degree, reach
+from onnx_stable.rewriters.algebra.terms import (
+    Atom,
+    Choice,
+    Difference,
+    Extreme,
+    Group,
+    Hyperbolic,
+    Logistic,
+    LogisticGap,
+    MatMul,
+    Moved,
+    Plain,
+    Reduced,
+    Softmax,
+    SoftmaxRest,
+    Sum,
+    Term,
+    exponential,
+    shape,
+)
+
+_MOST_TERMS = 8
+_TALLEST_DISTRIBUTED = 3  # multiplying out taller sums could grow without bound
+
+
+def logistic(odds: Term) -> Term:
+    return Logistic.term(odds.builder, odds) if odds.exponent else Term(odds.builder, 0.5)
+
+
+def add(terms: Sequence[Term]) -> Term:
+    builder = terms[0].builder
+    opened = [part for term in terms for part in _summands(term)]
+    collected = _collected(opened)
+    # Opening a signed sum would hide it from the identities below, unless something cancels.
+    if len(opened) > _MOST_TERMS or (
+        len(collected) == len(opened) and any(term.coefficient < 0 for term in opened)
+    ):
+        collected = _collected(terms)
+    if len(collected) < 2:
+        return collected[0] if collected else Term(builder, 0.0)
+    if len(collected) == 2 and (named := _named_pair(*collected)):
+        return named
+    if len(collected) > 2 and (paired := _with_complement(collected)):
+        return paired
+    common = collected[0].coefficient
+    if any(term.coefficient != common for term in collected):
+        common = -1.0 if all(term.coefficient < 0 for term in collected) else 1.0
+    parts = (term.with_coefficient(term.coefficient / common) for term in collected)
+    return Sum.term(builder, tuple(sorted(parts, key=_order))) * common
+
+
+def _order(term: Term) -> list[tuple[int, float]]:
+    return [(key.serial, weight) for key, weight in (*term.factors, *term.exponent)]
+
+
+def _summands(term: Term) -> Sequence[Term]:
+    atom = term.sole
+    if isinstance(atom, Sum):
+        return [each * term.coefficient for each in atom.terms]
+    return [term]
+
+
+def _collected(terms: Sequence[Term]) -> list[Term]:
+    totals: dict[Term, list[float]] = {}
+    for term in terms:
+        totals.setdefault(term.unit, []).append(term.coefficient)
+    return [unit * sum(weights) for unit, weights in totals.items() if sum(weights)]
+
+
+def _with_complement(terms: list[Term]) -> Term | None:
+    """(1 + eps - p), (1 - p + q): the constant pairs with the probability it is taken from."""
+    constant = next((term for term in terms if term.is_constant), None)
+    for other in terms:
+        if constant and other is not constant and (named := _from_constant(constant, other)):
+            return add([named, *(term for term in terms if term not in (constant, other))])
+    return None
+
+
+def _named_pair(a: Term, b: Term) -> Term | None:
+    builder = a.builder
+    shared = tuple(item for item in a.factors if item in b.factors)
+    common = Term(builder, 1.0, shared)
+    a, b = a / common, b / common
+    for first, second in ((a, b), (b, a)):
+        if first.is_constant and (named := _from_constant(first, second)):
+            return common * named
+    if a.coefficient != -b.coefficient:
+        return None
+    if a.coefficient < 0:
+        a, b = b, a
+    size, a, b = a.coefficient, a.unit, b.unit
+    if isinstance(a.sole, Logistic) and isinstance(b.sole, Logistic):
+        return common * LogisticGap.term(builder, a.sole.odds, b.sole.odds) * size
+    from_one = a.is_constant and b.is_exponential and b.is_nonnegative and not reach(b).large
+    if from_one or not (a.factors or b.factors):
+        # exp(a) - exp(b) and exp(b) - exp(a) share one atom, so that they can cancel.
+        if _order(a) > _order(b):
+            size, a, b = -size, b, a
+        return common * Difference.term(builder, a, b) * size
+    return None
+
+
+def _from_constant(constant: Term, other: Term) -> Term | None:
+    """c - k p = (c - k) + k (1 - p), and c + k tanh x = (c - k) + 2 k sigmoid(2x)."""
+    c, k = constant.coefficient, other.coefficient
+    if abs(k) > abs(c):
+        return None
+    rest = complement(other.unit) if (c > 0) != (k > 0) else None
+    if growth := _tanh_argument(other.unit):
+        rest = logistic(growth ** (2 if (c > 0) == (k > 0) else -2)) * 2
+    if rest is None:
+        return None
+    taken = math.copysign(k, c)
+    return add([constant.with_coefficient(c - taken), rest * taken])
+
+
+def _tanh_argument(term: Term) -> Term | None:
+    atom = term.sole
+    if isinstance(atom, Hyperbolic):
+        return atom.growth
+    if isinstance(atom, Plain) and (value := without_casts(atom.value)).op == "Tanh":
+        return exponential(term.builder, ((value.inputs[0], 1.0),))
+    return None
+
+
+@memoized
+def complement(p: Term) -> Term | None:
+    """1 - p as a term that does not cancel, for a p that is known to lie in [0, 1]."""
+    builder, atom = p.builder, p.sole
+    if p.is_constant:
+        return Term(builder, 1 - p.coefficient) if 0 <= p.coefficient <= 1 else None
+    if p.coefficient != 1 or p.exponent:
+        return None
+    if atom is None:
+        return _complement_of_product(p)
+    match atom:
+        case Logistic(odds):
+            return logistic(odds**-1)
+        case Softmax():
+            return SoftmaxRest.term(builder, p)
+        case SoftmaxRest(softmax):
+            return softmax
+        case Plain(value) if base := squared(without_casts(value)):
+            return _one_minus_tanh_squared(Plain.term(builder, base))
+        case Group(inner):
+            return complement(inner)
+        case Reduced("ReduceMean", inner, axes, keep) if rest := complement(inner):
+            return Reduced.term(builder, "ReduceMean", rest, axes, keep)
+        case Moved() | Choice() | Extreme():
+            return _complement_of_each(atom)
+    return None
+
+
+def _one_minus_tanh_squared(base: Term) -> Term | None:
+    growth = _tanh_argument(base)
+    return growth and logistic(growth**2) * logistic(growth**-2) * 4
+
+
+def _complement_of_product(p: Term) -> Term | None:
+    """1 - a b = (1 - a) + a (1 - b)"""
+    first, power = p.factors[0]
+    if len(p.factors) == 1 and power == 2 and isinstance(first, Hyperbolic):
+        return _one_minus_tanh_squared(first.as_term())
+    powers = [power for _, power in p.factors]
+    if any(power < 0 or power % 1 for power in powers) or sum(powers) > _MOST_TERMS:
+        return None
+    head = first.as_term()
+    head_rest, tail_rest = complement(head), complement(p / head)
+    return add([head_rest, head * tail_rest]) if head_rest and tail_rest else None
+
+
+def _complement_of_each(atom: Moved | Choice | Extreme) -> Term | None:
+    rests = [complement(term) for term in atom.terms]
+    terms = tuple(rest for rest in rests if rest)
+    if len(terms) < len(rests) or any(
+        rest.shape != term.shape for rest, term in zip(terms, atom.terms, strict=True)
+    ):
+        return None
+    if isinstance(atom, Extreme):
+        return Extreme.term(atom.builder, "Min" if atom.op == "Max" else "Max", terms)
+    if isinstance(atom, Choice):
+        return Choice.term(atom.builder, atom.condition, terms)
+    return None if atom.move.depends_on_order else Moved.term(atom.builder, atom.move, terms)
+
+
+def reduce(op: str, inner: Term, axes: Axes, keep: bool) -> Term:
+    """A sum or mean, with the normalisers that do not vary along its axes taken outside."""
+    outside = Term(inner.builder, inner.coefficient or 1.0)
+    for atom, power in inner.factors if keep else ():
+        is_normaliser = power < 0 and atom.is_exponential
+        if is_normaliser and dims.constant_along(shape(atom), axes):
+            rest = inner / (outside * atom.as_term(power))
+            if dims.covers(rest.shape, shape(atom)):
+                outside *= atom.as_term(power)
+    return outside * Reduced.term(inner.builder, op, inner / outside, axes, keep)
+
+
+@memoized
+def simplify(term: Term) -> Term:
+    while True:
+        for atom, power in term.factors:
+            if (simpler := _absorb(term, atom, power)) is not None:
+                term = simpler
+                break
+        else:
+            return term.bounded_in_size()
+
+
+def _holds(term: Term, part: Term, sign: float) -> bool:
+    """Is part ^ sign one of the term's factors?"""
+    weights = dict(term.exponent)
+    return all(weights.get(value, 0) / (weight * sign) >= 1 for value, weight in part.exponent)
+
+
+def _absorb(term: Term, atom: Atom, power: float) -> Term | None:
+    """Combine one power of an atom with what it normalises."""
+    builder, step = term.builder, math.copysign(1, power)
+    if abs(power) < 1:
+        return None
+    match atom:
+        case Reduced("ReduceSum", inner, axes, _) if _lines_up(atom):
+            if not inner.factors and inner.exponent and _holds(term, inner, -step):
+                share = Softmax.term(builder, inner, axes, True)
+                return term * (share * atom.as_term() / inner) ** -step
+        case Sum((a, b)) if not (a.factors or b.factors) and a.coefficient == b.coefficient == 1:
+            return _absorb_pair(term, atom, a, b, step)
+        case Sum(terms) if power == 1 and atom.height <= _TALLEST_DISTRIBUTED:
+            rest = term.without(atom)
+            if (
+                rest.is_exponential
+                and reach(atom.as_term()).inverted
+                and not atom.as_term().is_nonnegative
+            ):
+                return add([simplify(rest * each) for each in terms])
+        case Logistic(odds) if _holds(term, odds, -step):
+            return term * (logistic(odds**-1) * odds / atom.as_term()) ** step
+        case MatMul(left, right) if power == 1:
+            return _normalise_rows(term, atom, left, right)
+    return None
+
+
+def _lines_up(total: Reduced) -> bool:
+    """Does the total broadcast back onto the very elements that it sums?"""
+    if total.keep or total.axes == Axes():
+        return True
+    rank, listed = dims.rank_of(total.inner.shape), total.axes.listed
+    return rank is not None and listed == tuple(range(-rank, -rank + len(listed or ())))
+
+
+def _absorb_pair(term: Term, atom: Atom, a: Term, b: Term, step: float) -> Term | None:
+    """exp a / (exp a + exp b) is a sigmoid, and (exp a - exp b) / (exp a + exp b) a tanh."""
+    for other, power in term.factors:
+        if isinstance(other, Difference) and {*other.operands} == {a, b} and power * step <= -1:
+            tanh = Hyperbolic.term(term.builder, (other.first / other.second) ** 0.5)
+            return term * (tanh * atom.as_term() / other.as_term()) ** -step
+    for own, rival in sorted([(a, b), (b, a)], key=lambda pair: pair[0].is_constant):
+        if _holds(term, own, -step) and (own.exponent or step < 0):
+            return term * (logistic(own / rival) * atom.as_term() / own) ** -step
+    return None
+
+
+def _normalise_rows(term: Term, atom: Atom, left: Term, right: Term) -> Term | None:
+    """(e @ v) / sum(e) = (e / sum(e)) @ v"""
+    for other, power in term.factors:
+        totals = [each.sole for each in other.terms] if isinstance(other, Sum) else [other]
+        is_row_sum = any(
+            isinstance(total, Reduced) and total.inner == left and total.axes.single == -1
+            for total in totals
+        )
+        if (
+            power == -1
+            and is_row_sum
+            and dims.constant_along(shape(other), Axes((-1,)))
+            and dims.covers(left.shape, shape(other))
+            and reach(right).large is not Degree.BADLY
+        ):
+            shares = simplify(left / other.as_term())
+            return term.without(atom, other) * MatMul.term(term.builder, shares, right)
+    return None

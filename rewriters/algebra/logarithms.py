@@ -1,0 +1,159 @@
+"""Pushes Log back through a term, to named forms where it can and to scaled values where not."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import TYPE_CHECKING
+
+from onnx_stable._graph.builder import exp, log, maximum, minimum, where
+from onnx_stable._graph.memo import memoized
+from onnx_stable._graph.values import Value
+from onnx_stable.rewriters.algebra.reach import reach
+from onnx_stable.rewriters.algebra.scaling import (
+    expanded,
+    has_no_negatives,
+    scaled_term,
+    split_extent,
+)
+from onnx_stable.rewriters.algebra.terms import (
+    Atom,
+    Choice,
+    Difference,
+    Extreme,
+    Group,
+    Logistic,
+    Magnitude,
+    MatMul,
+    Moved,
+    Plain,
+    Reduced,
+    Softmax,
+    SoftmaxRest,
+    Sum,
+    Term,
+    is_nonnegative,
+)
+from onnx_stable.rewriters.forms import elementwise, reductions, running, scaled
+from onnx_stable.rewriters.forms.scaled import Scaled, add_all
+
+if TYPE_CHECKING:
+    from onnx_stable.rewriters.algebra.evaluation import Evaluator
+
+
+@memoized
+def log_of_term(evaluator: Evaluator, term: Term) -> Value:
+    term, sizes = split_extent(term)
+    return expanded(_log_of_product(evaluator, term), sizes)
+
+
+def _log_of_product(evaluator: Evaluator, term: Term) -> Value:
+    builder, atom, coefficient = term.builder, term.sole, term.coefficient
+    if term.is_constant:
+        undefined = math.nan if coefficient else -math.inf
+        return evaluator.constant(math.log(coefficient) if coefficient > 0 else undefined)
+    if isinstance(atom, Difference) and coefficient < 0:
+        atom, coefficient = Difference.of(builder, atom.second, atom.first), -coefficient
+    if hyperbolic := as_power_of_cosh(term):
+        growth, power, coefficient = hyperbolic
+        return elementwise.log_cosh(evaluator.exponent(growth)) * power + math.log(coefficient)
+    # log(sum / n) near 0 would lose what log(sum) - log(n) rounds away.
+    is_whole = coefficient == 1 or (coefficient > 0 and not isinstance(atom, Reduced))
+    if atom and is_whole and (named := _log_of_atom(evaluator, atom)):
+        return named + math.log(coefficient)
+    # The log of a product splits over factors that cannot be negative. Sums that can be huge stay
+    # together, so that their scales cancel before anything is rounded.
+    split = {
+        atom: named * power
+        for atom, power in term.factors
+        if is_nonnegative(atom)
+        and not reach(atom.as_term()).large
+        and not isinstance(atom, Reduced | Sum)
+        and (named := _log_of_atom(evaluator, atom))
+    }
+    rest = term.without(*split)
+    offset = 0.0
+    if not rest.factors and coefficient > 0:
+        rest, offset = rest.unit, math.log(coefficient)
+    parts = Scaled(None, None) if rest == Term(builder) else scaled_term(evaluator, rest)
+    whole = Scaled(parts.mantissa, add_all(parts.scale, *split.values()))
+    return scaled.logarithm(whole, signed=not rest.is_nonnegative) + offset
+
+
+def as_power_of_cosh(term: Term) -> tuple[Term, float, float] | None:
+    """(exp x, p, c) if the term is c * cosh(x) ^ p."""
+    if term.exponent or term.coefficient <= 0:
+        return None
+    match term.factors:
+        case ((Sum((a, b)), 1),) if not a.factors and a.coefficient == 1 and b == a**-1:
+            return b, 1, 2 * term.coefficient
+        case ((Logistic(a), 1), (Logistic(b), 1)) if b == a**-1:
+            return a**0.5, -2, term.coefficient / 4
+    return None
+
+
+@memoized
+def _log_of_atom(evaluator: Evaluator, atom: Atom) -> Value | None:
+    builder, log_of = atom.builder, evaluator.log
+    match atom:
+        case Plain(value):
+            return log(evaluator.lift(value))
+        case Logistic(odds):
+            return elementwise.log_sigmoid(evaluator.exponent(odds))
+        case Softmax(weights, axes, by_hand):
+            return reductions.log_softmax(evaluator.exponent(weights), axes, by_hand=by_hand)
+        case SoftmaxRest(softmax):
+            assert isinstance(softmax.sole, Softmax)
+            # Only a winner's complement cancels, and that is the sum of the others.
+            share = log_of(softmax)
+            wins = share > math.log(0.75)
+            others = reductions.log_sum_exp(where(wins, -math.inf, share), softmax.sole.axes, True)
+            return where(wins, others, elementwise.log1p(-exp(share)))
+        case Sum(terms) if is_nonnegative(atom):
+            others_only = [log_of(term) for term in terms if term != Term(builder)]
+            total = functools.reduce(elementwise.log_add_exp, others_only)
+            return elementwise.softplus(total) if len(others_only) < len(terms) else total
+        case Difference(first, second):
+            if first.is_constant:
+                return elementwise.log1mexp(log_of(second))
+            if second.is_constant:
+                return log_of(first) + elementwise.log1mexp(-maximum(log_of(first), -1))
+            return elementwise.log_diff_exp(log_of(first), log_of(second))
+        case Reduced():
+            return _log_of_reduction(evaluator, atom)
+        case Magnitude(inner):
+            weighted = _weighted_sum(evaluator, inner.sole)
+            return weighted[0] if weighted else None
+        case MatMul(left, right) if has_no_negatives(atom):
+            return running.log_matmul_exp(log_of(left), log_of(right))
+        case Moved(move, terms):
+            return move.apply([log_of(term) for term in terms])
+        case Choice(condition, (a, b)):
+            return where(condition, log_of(a), log_of(b))
+        case Extreme(op, terms):
+            return functools.reduce(maximum if op == "Max" else minimum, map(log_of, terms))
+        case Group(inner):
+            return log_of(inner)
+    return None
+
+
+def _log_of_reduction(evaluator: Evaluator, atom: Reduced) -> Value | None:
+    builder, inner, axes, keep = atom.builder, atom.inner, atom.axes, atom.keep
+    if not inner.is_nonnegative:
+        weighted = _weighted_sum(evaluator, atom)
+        return weighted[0] + log(weighted[1]) if weighted else None
+    if atom.op == "ReduceMean":
+        return None
+    if atom.op == "ReduceSum":
+        return reductions.log_sum_exp(evaluator.log(inner), axes, keep)
+    op = "ReduceSum" if atom.op == "ReduceProd" else atom.op
+    return builder.reduce(op, evaluator.log(inner), axes, keep)
+
+
+def _weighted_sum(evaluator: Evaluator, atom: Atom | None) -> list[Value] | None:
+    if not isinstance(atom, Reduced) or atom.op != "ReduceSum" or evaluator.builder.opset < 9:
+        return None
+    terms = scaled_term(evaluator, atom.inner)
+    if not terms.scale or not terms.mantissa:
+        return None
+    return reductions.weighted_log_sum_exp(terms.scale, terms.mantissa, atom.axes, atom.keep)

@@ -1,0 +1,439 @@
+"""Reads a tensor as a term: one small function per operator."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+
+from onnx_stable._graph import dims
+from onnx_stable._graph.constants import split_constant, uniform
+from onnx_stable._graph.dims import Axes
+from onnx_stable._graph.dtypes import is_float
+from onnx_stable._graph.memo import Unsupported, memoized
+from onnx_stable._graph.operators import BROADCASTING, CASTING, RESHAPING, SAME_SHAPE
+from onnx_stable._graph.shapes import (
+    integers,
+    keeps_dims,
+    rank_of,
+    reduction_axes,
+    shape_held_by,
+    shape_of,
+    softmax_axes,
+)
+from onnx_stable._graph.values import Value
+from onnx_stable.rewriters.algebra import contractions
+from onnx_stable.rewriters.algebra.bounds import clip_limits
+from onnx_stable.rewriters.algebra.identities import add, logistic, reduce, simplify
+from onnx_stable.rewriters.algebra.moves import AsIn, move_of
+from onnx_stable.rewriters.algebra.reach import Degree, reach
+from onnx_stable.rewriters.algebra.terms import (
+    Choice,
+    Cumulative,
+    Extent,
+    Extreme,
+    Logistic,
+    Magnitude,
+    Moved,
+    Plain,
+    Reduced,
+    Softmax,
+    Softplus,
+    Sum,
+    Term,
+    exponential,
+    plain,
+    shape,
+)
+
+Reader = Callable[[Value], Term | None]
+_READERS: dict[str, Reader] = {}
+# Whatever their input is, these start an exponential term.
+_SOURCES = frozenset(
+    ["Cosh", "Exp", "Expm1", "Sigmoid", "Sinh", "Softmax", "Softplus", "SoftplusGrad", "Tanh"]
+)
+_HIGHEST_SIGNED_POWER = 16
+
+
+def _reads(*ops: str) -> Callable[[Reader], Reader]:
+    def register(reader: Reader) -> Reader:
+        _READERS.update(dict.fromkeys(ops, reader))
+        return reader
+
+    return register
+
+
+@memoized
+def follows_exponential(value: Value) -> bool:
+    """The quick test: is there a path to this value from an Exp or its kin that can be read?"""
+    if value.op in _SOURCES:
+        return is_float(value)
+    if not is_float(value):
+        return False
+    if value.op in _READERS:
+        return any(map(follows_exponential, value.inputs))
+    moved = move_of(value)
+    return moved is not None and any(each and follows_exponential(each) for each in moved[1])
+
+
+@memoized
+def read(value: Value) -> Term:
+    if follows_exponential(value):
+        try:
+            term = _READERS.get(value.op, _move)(value)
+            if term is not None:
+                return simplify(term)
+        except Unsupported:
+            pass
+    number = uniform(value)
+    if number is not None and math.isfinite(number):
+        return Term(value.builder, number)
+    if value.op == "Neg":
+        return -read(value.inputs[0])
+    if value.op == "Mul" and (split := split_constant(value)) and abs(split[0]) == 1:
+        return read(split[1]) * split[0]
+    return plain(value)
+
+
+def filled(term: Term, like: Value) -> Term:
+    """The term, broadcast to the shape of the value that it was read from."""
+    have, sizes = term.shape, []
+    if dims.covers(have, shape_of(like)):
+        return term
+    waiting, seen = [like], {like}
+    while waiting:
+        value = waiting.pop()
+        if dims.covers(have, shape_of(value)):
+            continue
+        sources: tuple[Value, ...] = ()
+        if value.op in BROADCASTING and (value is like or follows_exponential(value)):
+            sources = value.inputs
+        elif value.op in SAME_SHAPE:
+            sources = value.inputs[:1]
+        elif value.op == "Expand":
+            sources = value.inputs[:1]
+            sizes.append(value.inputs[1])
+            have = dims.broadcast(have, shape_held_by(value.inputs[1]))
+        else:
+            sizes.append(value.builder.shape(value))
+            have = dims.broadcast(have, shape_of(value))
+        waiting += [source for source in sources if source not in seen]
+        seen.update(sources)
+    return term * Extent.term(term.builder, tuple(sizes), have)
+
+
+def whole(value: Value) -> Term:
+    return filled(read(value), value)
+
+
+def exp_of(x: Value) -> Term:
+    """exp(x), with x's sign and constant factor drawn out so that exp(-2x) meets exp(2x)."""
+    weight = 1.0
+    if x.op == "Neg":
+        weight, x = -1.0, x.inputs[0]
+    if x.op == "Mul" and (split := split_constant(x)) and 0 < abs(split[0]) < math.inf:
+        weight, x = weight * split[0], split[1]
+    if x.op == "Neg":
+        weight, x = -weight, x.inputs[0]
+    return exponential(x.builder, ((x, weight),))
+
+
+def _one(value: Value) -> Term:
+    return Term(value.builder)
+
+
+def _if_exponential(term: Term, *operands: Term) -> Term | None:
+    """Arithmetic on ordinary tensors alone is left as the model has it."""
+    return term if any(operand.is_exponential for operand in operands) else None
+
+
+def _settled(value: Value) -> Term:
+    """An operand of a sum or matrix product: here a faint trace of an exponential ends."""
+    term = read(value)
+    if (
+        term.is_exponential
+        and reach(term).worst is Degree.UNDER_LOG
+        and not term.unit.is_nonnegative
+    ):
+        return plain(value)
+    return term
+
+
+@_reads("Exp")
+def _exp(value: Value) -> Term:
+    return exp_of(value.inputs[0])
+
+
+@_reads("Expm1")
+def _expm1(value: Value) -> Term:
+    return add([exp_of(value.inputs[0]), -_one(value)])
+
+
+@_reads("Cosh", "Sinh")
+def _hyperbolic(value: Value) -> Term:
+    growth = exp_of(value.inputs[0])
+    return add([growth, growth**-1 * (1 if value.op == "Cosh" else -1)]) * 0.5
+
+
+@_reads("Sigmoid")
+def _sigmoid(value: Value) -> Term:
+    return logistic(exp_of(value.inputs[0]))
+
+
+@_reads("Softmax")
+def _softmax(value: Value) -> Term:
+    weights = exponential(value.builder, ((value.inputs[0], 1.0),))
+    return Softmax.term(value.builder, weights, softmax_axes(value), False)
+
+
+@_reads("Softplus")
+def _softplus(value: Value) -> Term:
+    return Softplus.term(value.builder, exp_of(value.inputs[0]))
+
+
+@_reads("Log", "Log1p")
+def _log(value: Value) -> Term | None:
+    argument = read(value.inputs[0])
+    if value.op == "Log1p":
+        argument = add([argument, _one(value)])
+    match argument.sole if argument.coefficient == 1 else None:
+        case Sum((one, odds)) if one == _one(value) and not odds.factors and odds.coefficient == 1:
+            return Softplus.term(value.builder, odds)
+        case Logistic(odds):
+            return -Softplus.term(value.builder, odds**-1)
+    return None
+
+
+@_reads("SigmoidGrad")
+def _sigmoid_grad(value: Value) -> Term | None:
+    y, upstream = map(read, value.inputs)
+    return _if_exponential(upstream * y * add([_one(value), -y]), y)
+
+
+@_reads("SoftplusGrad")
+def _softplus_grad(value: Value) -> Term:
+    return read(value.inputs[0]) * logistic(exp_of(value.inputs[1]))
+
+
+@_reads(*CASTING, "Expand", "Dropout")
+def _unchanged(value: Value) -> Term | None:
+    if value.op == "Dropout" and (value.index or is_training(value)):
+        return None
+    term = read(value.inputs[0])
+    return _if_exponential(term, term)
+
+
+def is_training(dropout: Value) -> bool:
+    mode = dropout.optional_input(2)
+    return mode is not None and uniform(mode) != 0
+
+
+@_reads("Neg")
+def _neg(value: Value) -> Term:
+    return -read(value.inputs[0])
+
+
+@_reads("Mul", "Div")
+def _product(value: Value) -> Term | None:
+    a, b = map(read, value.inputs)
+    if not a.coefficient or not b.coefficient:
+        return None
+    if value.op == "Mul" and not (a.is_exponential or b.is_exponential):
+        scaled_tanh = a.is_constant != b.is_constant  # 0.5 * tanh(x), on its way to + 0.5
+        return a * b if scaled_tanh and any(x.op == "Tanh" for x in value.inputs) else None
+    return _if_exponential(a * b if value.op == "Mul" else a / b, a, b)
+
+
+@_reads("Reciprocal", "Sqrt", "Pow")
+def _power(value: Value) -> Term | None:
+    base = read(value.inputs[0])
+    power = uniform(value.inputs[1]) if value.op == "Pow" else -1 if value.op != "Sqrt" else 0.5
+    if not power or not math.isfinite(power) or not base.is_exponential:
+        return None
+    return base**power if base.is_nonnegative or abs(power) <= _HIGHEST_SIGNED_POWER else None
+
+
+@_reads("Abs")
+def _abs(value: Value) -> Term | None:
+    term = read(value.inputs[0])
+    return _if_exponential(_magnitude(term), term)
+
+
+def _magnitude(term: Term) -> Term:
+    unit = term.unit if term.unit.is_nonnegative else Magnitude.term(term.builder, term.unit)
+    return unit * abs(term.coefficient)
+
+
+@_reads("Add", "Sub", "Sum", "Mean")
+def _sum(value: Value) -> Term | None:
+    terms = [_settled(each) for each in value.inputs]
+    if value.op == "Sub":
+        terms[1] = -terms[1]
+    total = add(terms) * (1 / len(terms) if value.op == "Mean" else 1)
+    return _if_exponential(total, total, *terms)
+
+
+@_reads("Where")
+def _where(value: Value) -> Term | None:
+    condition, a, b = value.inputs
+    terms = read(a), read(b)
+    return _if_exponential(Choice.term(value.builder, condition, terms), *terms)
+
+
+@_reads("Max", "Min", "Clip", "Relu")
+def _extreme(value: Value) -> Term | None:
+    steps: list[tuple[str, Value | float]] = [("Max", 0.0)]
+    first = value.inputs[0]
+    if value.op == "Clip":
+        steps = [*zip(("Max", "Min"), clip_limits(value), strict=True)]
+    elif value.op != "Relu":
+        first = max(value.inputs, key=lambda x: read(x).is_exponential and read(x).is_nonnegative)
+        steps = [(value.op, each) for each in value.inputs if each is not first]
+    term = read(first)
+    if not term.is_exponential or not term.is_nonnegative:
+        return None
+    for op, limit in steps:
+        term = _limited(op, term, limit)
+    return term
+
+
+def _limited(op: str, term: Term, limit: Value | float) -> Term:
+    builder = term.builder
+    number = uniform(limit) if isinstance(limit, Value) else limit
+    if number is not None and (number <= 0 if op == "Max" else number == math.inf):
+        return term
+    if not isinstance(limit, Value):
+        if not 0 <= limit < math.inf:
+            raise Unsupported("it is clipped to a constant")
+        return Extreme.term(builder, op, (term, Term(builder, limit)))
+    if read(limit).is_nonnegative:
+        return Extreme.term(builder, op, (term, read(limit)))
+    signed = builder.widened(limit)
+    positive = Extreme.term(builder, op, (term, plain(builder.op("Relu", signed))))
+    return positive if op == "Max" else Choice.term(builder, signed < 0, (plain(limit), positive))
+
+
+@_reads(*("ReduceSum", "ReduceMean", "ReduceL1", "ReduceL2", "ReduceSumSquare"))
+def _total(value: Value) -> Term | None:
+    if not read(value.inputs[0]).is_exponential:
+        return None
+    if value.op in ("ReduceSum", "ReduceMean") and (seen := _same_but_for_unit_axes(value)):
+        return seen
+    total = summed(value)
+    return total**0.5 if value.op == "ReduceL2" else total
+
+
+def summed(value: Value) -> Term:
+    """The sum or mean inside one of the reductions that add."""
+    source = value.inputs[0]
+    inner = read(source)
+    if value.op == "ReduceL1":
+        inner = _magnitude(inner)
+    elif value.op in ("ReduceL2", "ReduceSumSquare"):
+        inner = simplify(_magnitude(inner) ** 2)
+    op = "ReduceMean" if value.op == "ReduceMean" else "ReduceSum"
+    return reduce(op, filled(inner, source), reduction_axes(value), keeps_dims(value))
+
+
+@_reads("GlobalAveragePool")
+def _pooled(value: Value) -> Term | None:
+    inner, rank = whole(value.inputs[0]), rank_of(value.inputs[0])
+    if rank is None or not inner.is_exponential:
+        return None
+    return reduce("ReduceMean", inner, Axes(tuple(range(2 - rank, 0))), True)
+
+
+@_reads("ReduceMax", "ReduceMin", "ReduceProd")
+def _other_reduction(value: Value) -> Term | None:
+    inner = whole(value.inputs[0])
+    if not inner.is_exponential or not (inner.is_nonnegative or value.op == "ReduceProd"):
+        return None
+    return Reduced.term(value.builder, value.op, inner, reduction_axes(value), keeps_dims(value))
+
+
+@_reads("CumSum")
+def _cumulative(value: Value) -> Term | None:
+    inner, axis = whole(value.inputs[0]), integers(value.inputs[1])
+    if not inner.is_exponential or not axis:
+        return None
+    flags = (bool(value.attribute(name, 0)) for name in ("exclusive", "reverse"))
+    return Cumulative.term(value.builder, inner, axis[0], *flags)
+
+
+@_reads("MatMul", "Gemm", "Einsum")
+def _contraction(value: Value) -> Term | None:
+    matrices = value.inputs[:2] if value.op == "Gemm" else value.inputs
+    # Weights are not read to learn whether they are uniform.
+    terms = [_settled(each) if follows_exponential(each) else plain(each) for each in matrices]
+    if not any(term.is_exponential for term in terms):
+        return None
+    terms = [filled(term, each) for term, each in zip(terms, matrices, strict=True)]
+    if value.op == "Einsum":
+        return contractions.einsum(value.attribute("equation", b"").decode(errors="replace"), terms)
+    if value.op == "MatMul":
+        return contractions.matmul(*terms)
+    left, right = (
+        contractions.transposed(term) if value.attribute(name, 0) else term
+        for term, name in zip(terms, ("transA", "transB"), strict=True)
+    )
+    product = contractions.matrix_product(left, right) * value.attribute("alpha", 1.0)
+    bias = value.optional_input(2)
+    return add([product, read(bias) * value.attribute("beta", 1.0)]) if bias else product
+
+
+def _move(value: Value) -> Term | None:
+    moved = move_of(value)
+    if moved is None:
+        return None
+    move, operands = moved
+    if value.op in RESHAPING and (seen := _same_but_for_unit_axes(value)):
+        return seen
+    terms = [whole(each) if each else Term(value.builder, 0.0) for each in operands]
+    if not any(term.is_exponential for term in terms):
+        return None
+    if move.depends_on_order and not terms[0].is_nonnegative:
+        return None
+    if isinstance(move, AsIn) and len(terms) == 1 and not move.depends_on_order:
+        return contractions.moved(move, terms[0])
+    return Moved.term(value.builder, move, tuple(terms))
+
+
+def _same_but_for_unit_axes(value: Value) -> Term | None:
+    """Exporters drop and restore axes of size 1 freely; that must not hide a sum from its terms."""
+    wanted, source = shape_of(value), value
+    while source.op in RESHAPING or source.op in ("ReduceSum", "ReduceMean"):
+        if not dims.same_but_for_ones(wanted, shape_of(source.inputs[0])):
+            break
+        source = source.inputs[0]
+        if shape_of(source) == wanted:
+            return read(source)
+    if source is value or value.op not in RESHAPING:
+        return None
+    term = read(source)
+    if source is not value.inputs[0] or not term.is_exponential:
+        return None
+    return through_unit_axes(term, shape_of(source), AsIn(value, (0,)))
+
+
+def through_unit_axes(term: Term, before: dims.Shape, move: AsIn) -> Term | None:
+    """Reshape a term factor by factor, if they all have the shape `before`."""
+    wanted = shape_of(move.output)
+    parts = [Term(term.builder, term.coefficient)]
+    parts += [exponential(term.builder, (item,)) for item in term.exponent]
+    if any(part.shape != before for part in parts[1:]):
+        return None
+    parts[1:] = [contractions.moved(move, part) for part in parts[1:]]
+    for atom, power in term.factors:
+        if shape(atom) != before:
+            return None
+        if isinstance(atom, Reduced) and dims.reduced(atom.inner.shape, atom.axes, True) == wanted:
+            is_sum = atom.op in ("ReduceSum", "ReduceMean")
+            fields = (atom.op, atom.inner, atom.axes, True)
+            part = reduce(*fields) if is_sum else Reduced.term(term.builder, *fields)
+        elif isinstance(atom, Plain):
+            part = plain(move.apply([atom.value]))
+        else:
+            part = contractions.moved(move, atom.as_term())
+        parts.append(part**power)
+    return functools.reduce(operator.mul, parts)

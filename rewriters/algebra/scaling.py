@@ -1,0 +1,192 @@
+"""Any term as a signed scaled value. The named forms are shortcuts; this always works."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from onnx_stable._graph.builder import maximum, minimum, where
+from onnx_stable._graph.constants import stored
+from onnx_stable._graph.dtypes import BOOL
+from onnx_stable._graph.memo import memoized
+from onnx_stable._graph.values import Value
+from onnx_stable.rewriters.algebra.terms import (
+    Atom,
+    Choice,
+    Cumulative,
+    Difference,
+    Extent,
+    Group,
+    Hyperbolic,
+    LogisticGap,
+    Magnitude,
+    MatMul,
+    Moved,
+    Plain,
+    Reduced,
+    Softplus,
+    Sum,
+    Term,
+    is_nonnegative,
+)
+from onnx_stable.rewriters.forms import elementwise, running, scaled
+from onnx_stable.rewriters.forms.scaled import ORDINARY_LEVEL, Scaled, add_all
+
+if TYPE_CHECKING:
+    from onnx_stable.rewriters.algebra.evaluation import Evaluator
+
+_MOST_TAME_FACTORS = 3
+
+
+@memoized
+def scaled_term(evaluator: Evaluator, term: Term) -> Scaled:
+    term, sizes = split_extent(term)
+    coefficient, offset = term.coefficient, 0
+    if coefficient and abs(math.log(abs(coefficient))) > ORDINARY_LEVEL:
+        offset = round(math.log(abs(coefficient)))
+        coefficient = coefficient * math.exp(-offset / 2) * math.exp(-offset / 2)
+    parts = [(atom, power, _scaled_factor(evaluator, atom, power)) for atom, power in term.factors]
+    count = sum(abs(power) for _, power, part in parts if part.mantissa)
+    # Large scales first: they may cancel exactly, and small ones would not survive beside them.
+    scales = [evaluator.exponent(term) if term.exponent else None]
+    scales += [part.scale * power for _, power, part in parts if part.scale]
+    above: list[Value] = []
+    below: list[Value] = []
+    tame = count <= 1 and abs(coefficient) == 1
+    for atom, power, part in parts:
+        if part.mantissa is None:
+            continue
+        mantissa = part.mantissa
+        if power % 1 and not is_nonnegative(atom):
+            mantissa = scaled.without_negative_zero(mantissa, part.scale)
+        is_alone = count == power == abs(coefficient) == 1
+        if count > _MOST_TAME_FACTORS or not (part.tame or is_alone):
+            ordinary = 0 if count > _MOST_TAME_FACTORS else ORDINARY_LEVEL
+            sized = scaled.tamed(Scaled(mantissa, None), ordinary)
+            mantissa = sized.any_part
+            scales.append(sized.scale_or_zero() * power)
+        elif not part.tame:
+            tame = False
+        (above if power > 0 else below).append(_raised(mantissa, abs(power)))
+    if coefficient != 1 or (below and not above) or not any([*above, *scales]):
+        above.append(evaluator.constant(coefficient))
+    product = functools.reduce(operator.mul, above) if above else None
+    if product:
+        product = functools.reduce(operator.truediv, below, product)
+    scale = add_all(*scales, evaluator.constant(offset) if offset else None)
+    if scale:
+        return Scaled(product, expanded(scale, sizes), tame)
+    assert product is not None
+    return Scaled(expanded(product, sizes), None, tame)
+
+
+def split_extent(term: Term) -> tuple[Term, list[Value]]:
+    extents = [atom for atom, _ in term.factors if isinstance(atom, Extent)]
+    return term.without(*extents), [size for extent in extents for size in extent.sizes]
+
+
+def expanded(value: Value, sizes: Sequence[Value]) -> Value:
+    for size in sizes:
+        value = value.builder.op("Expand", value, size)
+    return value
+
+
+def _raised(x: Value, power: float) -> Value:
+    if power in (1, 2):
+        return x if power == 1 else x * x
+    return x.builder.op("Sqrt", x) if power == 0.5 else x.builder.arithmetic("Pow", x, power)
+
+
+def _scaled_factor(evaluator: Evaluator, atom: Atom, power: float) -> Scaled:
+    if abs(power) > _MOST_TAME_FACTORS and is_nonnegative(atom):
+        return Scaled(None, evaluator.log(atom.as_term()))
+    return _scaled_atom(evaluator, atom)
+
+
+@memoized
+def _scaled_atom(evaluator: Evaluator, atom: Atom) -> Scaled:
+    builder = atom.builder
+    parts = functools.partial(scaled_term, evaluator)
+    match atom:
+        case Plain(value):
+            is_mask = value.op == "Cast" and value.inputs[0].dtype == BOOL
+            return Scaled(evaluator.lift(value), None, tame=is_mask)
+        case Hyperbolic(growth):
+            return Scaled(builder.op("Tanh", evaluator.exponent(growth)), None)
+        case Softplus(odds):  # far below zero it is exp(x)
+            x, edge = evaluator.exponent(odds), elementwise.NEGLIGIBLE_EXPONENT
+            return Scaled(elementwise.softplus(maximum(x, -edge)), minimum(x + edge, 0))
+        case Sum(terms):
+            return scaled.add([parts(term) for term in terms])
+        case Difference(first, second):
+            a, b = evaluator.log(first), evaluator.log(second)
+            larger = elementwise.finite_or_zero(maximum(a, b))
+            return Scaled(elementwise.expm1(a - larger) - elementwise.expm1(b - larger), larger)
+        case LogisticGap(first, second):
+            return _logistic_gap(evaluator.exponent(first), evaluator.exponent(second))
+        case Reduced("ReduceSum" | "ReduceMean" as op, inner, axes, keep):
+            return scaled.total(parts(inner), axes, keep, op)
+        case Reduced("ReduceProd", inner, axes, keep) if not inner.is_nonnegative:
+            factors = parts(inner)
+            sign = builder.op("Sign", _spread(factors)[0])
+            size = builder.reduce("ReduceSum", scaled.level(factors), axes, keep)
+            return Scaled(builder.reduce("ReduceProd", sign, axes, keep), size, tame=True)
+        case Cumulative(inner, axis, exclusive, reverse):
+            return running.cumulative_sum(parts(inner), axis, exclusive=exclusive, reverse=reverse)
+        case MatMul(left, right):
+            return running.matmul(parts(left), parts(right), signed=not has_no_negatives(atom))
+        case Moved(move, terms) if not move.depends_on_order:
+            operands = [parts(term) for term in terms]
+            mantissas, scales = zip(*map(_spread, operands), strict=True)
+            return _assembled(operands, move.apply(mantissas), move.apply(scales))
+        case Choice(condition, terms):
+            a_parts, b_parts = operands = [parts(term) for term in terms]
+            mantissa = where(condition, a_parts.mantissa_or_one(), b_parts.mantissa_or_one())
+            scale = where(condition, a_parts.scale_or_zero(), b_parts.scale_or_zero())
+            return _assembled(operands, mantissa, scale)
+        case Magnitude(inner):
+            signed = parts(inner)
+            return Scaled(signed.mantissa and abs(signed.mantissa), signed.scale, signed.tame)
+        case Group(inner):
+            return parts(inner)
+    return Scaled(None, evaluator.log(atom.as_term()))
+
+
+def has_no_negatives(product: MatMul) -> bool:
+    """This is where weights are read: an exporter folds exp(W) into a constant."""
+
+    def holds(term: Term) -> bool:
+        if term.is_nonnegative:
+            return True
+        atom = term.sole if term.coefficient > 0 else None
+        if isinstance(atom, Moved) and len(atom.terms) == 1 and not atom.is_exponential:
+            return holds(atom.terms[0])
+        array = stored(atom.value) if isinstance(atom, Plain) else None
+        return array is not None and bool((array >= 0).all())
+
+    return holds(product.left) and holds(product.right)
+
+
+def _spread(x: Scaled) -> tuple[Value, Value]:
+    """Mantissa and scale, each in the shape of the whole."""
+    builder, mantissa, scale = x.any_part.builder, x.mantissa_or_one(), x.scale_or_zero()
+    return builder.spread(mantissa, scale), builder.spread(scale, mantissa)
+
+
+def _assembled(operands: Sequence[Scaled], mantissa: Value, scale: Value) -> Scaled:
+    return Scaled(
+        mantissa if any(each.mantissa for each in operands) else None,
+        scale if any(each.scale for each in operands) else None,
+        tame=all(each.tame or not each.mantissa for each in operands),
+    )
+
+
+def _logistic_gap(a: Value, b: Value) -> Scaled:
+    """For a > b, sigmoid(a) - sigmoid(b) = sigmoid(a) sigmoid(-b) (1 - exp(b - a))."""
+    high, low = maximum(a, b), minimum(a, b)
+    gap = where(high > low, a - b, 0)
+    mantissa = elementwise.expm1(minimum(gap, 0)) - elementwise.expm1(minimum(-gap, 0))
+    return Scaled(mantissa, elementwise.log_sigmoid(high) + elementwise.log_sigmoid(-low))

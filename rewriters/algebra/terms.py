@@ -1,0 +1,354 @@
+"""A tensor as coefficient * product(atom ^ power) * exp(sum(weight * value)).
+
+Terms are symbolic, so exp(x) / exp(x) and p / p cancel before anything is computed. A term may
+have a smaller shape than the tensor it was read from; `Extent` restores it where that matters.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeVar
+
+from onnx_stable._graph import dims
+from onnx_stable._graph.builder import Builder
+from onnx_stable._graph.dims import Axes, Shape
+from onnx_stable._graph.dtypes import FLOAT64
+from onnx_stable._graph.memo import Memo, Unsupported, memoized
+from onnx_stable._graph.shapes import shape_of
+from onnx_stable._graph.values import Value
+from onnx_stable.rewriters.algebra.bounds import bounds
+from onnx_stable.rewriters.algebra.moves import Move
+
+Exponent = tuple[tuple[Value, float], ...]
+_Key = TypeVar("_Key", "Atom", Value)
+_MOST_FACTORS = 8  # a longer product becomes one atom, so that chains stay linear
+
+
+def merged(*groups: Iterable[tuple[_Key, float]]) -> tuple[tuple[_Key, float], ...]:
+    weights: dict[_Key, float] = {}
+    for group in groups:
+        for key, weight in group:
+            weights[key] = weights.get(key, 0) + weight
+    return tuple(sorted(((k, w) for k, w in weights.items() if w), key=lambda item: item[0].serial))
+
+
+def times(group: Iterable[tuple[_Key, float]], factor: float) -> tuple[tuple[_Key, float], ...]:
+    return tuple((key, weight * factor) for key, weight in group if factor)
+
+
+@dataclass(frozen=True)
+class Term:
+    builder: Builder = field(repr=False)
+    coefficient: float = 1.0
+    factors: tuple[tuple[Atom, float], ...] = ()
+    exponent: Exponent = ()
+
+    @property
+    def memo(self) -> Memo:
+        return self.builder.memo
+
+    @property
+    def is_constant(self) -> bool:
+        return not self.factors and not self.exponent
+
+    @property
+    def is_exponential(self) -> bool:
+        """Does it hold an Exp, a Sigmoid or one of their kin?"""
+        return bool(self.exponent) or any(atom.is_exponential for atom, _ in self.factors)
+
+    @property
+    def is_wide(self) -> bool:
+        return any(value.dtype == FLOAT64 for value, _ in self.exponent) or any(
+            atom.is_wide for atom, _ in self.factors
+        )
+
+    @property
+    def sole(self) -> Atom | None:
+        """The atom, if the term is just a multiple of one."""
+        if len(self.factors) == 1 and not self.exponent and self.factors[0][1] == 1:
+            return self.factors[0][0]
+        return None
+
+    @property
+    def shape(self) -> Shape:
+        return dims.broadcast(
+            *[shape_of(value) for value, _ in self.exponent],
+            *[shape(atom) for atom, _ in self.factors],
+        )
+
+    @property
+    def is_nonnegative(self) -> bool:
+        return self.coefficient >= 0 and all(
+            power % 2 == 0 or is_nonnegative(atom) for atom, power in self.factors
+        )
+
+    @property
+    def unit(self) -> Term:
+        return self.with_coefficient(1.0)
+
+    def with_coefficient(self, coefficient: float) -> Term:
+        return Term(self.builder, coefficient, self.factors, self.exponent)
+
+    def power_of(self, atom: Atom) -> float:
+        return next((power for each, power in self.factors if each is atom), 0)
+
+    def without(self, *atoms: Atom) -> Term:
+        factors = tuple(item for item in self.factors if item[0] not in atoms)
+        return Term(self.builder, self.coefficient, factors, self.exponent)
+
+    def __mul__(self, other: Term | float) -> Term:
+        if not isinstance(other, Term):
+            other = Term(self.builder, other)
+        coefficient = _checked(self.coefficient * other.coefficient)
+        if not coefficient and self.coefficient and other.coefficient:
+            raise Unsupported("its constants multiply to a number outside float64")
+        exponent = merged(self.exponent, other.exponent)
+        return Term(self.builder, coefficient, merged(self.factors, other.factors), exponent)
+
+    def __neg__(self) -> Term:
+        return self * -1
+
+    def __truediv__(self, other: Term) -> Term:
+        return self * other**-1
+
+    def __pow__(self, power: float) -> Term:
+        # sqrt(a * b) is not sqrt(a) * sqrt(b) when both are negative, nor is sqrt(a^2) just a.
+        splits = float(power).is_integer() or (
+            self.coefficient > 0 and all(is_nonnegative(atom) for atom, _ in self.factors)
+        )
+        if not splits or not self.coefficient:
+            return Term(self.builder, 1.0, ((Group.of(self.builder, self), power),))
+        try:
+            coefficient = self.coefficient**power or math.inf
+        except OverflowError:
+            coefficient = math.inf
+        factors, exponent = times(self.factors, power), times(self.exponent, power)
+        return Term(self.builder, _checked(coefficient), factors, exponent)
+
+    def bounded_in_size(self) -> Term:
+        if len(self.factors) + len(self.exponent) <= _MOST_FACTORS:
+            return self
+        return Group.term(self.builder, self.unit) * self.coefficient
+
+
+def _checked(coefficient: float) -> float:
+    if not math.isfinite(coefficient):
+        raise Unsupported("its constants multiply to a number outside float64")
+    return coefficient
+
+
+def exponential(builder: Builder, exponent: Exponent) -> Term:
+    return Term(builder, exponent=exponent)
+
+
+class Atom:
+    """A factor that is not taken apart further. Equal atoms are the same object."""
+
+    builder: Builder
+    memo: Memo
+    serial: int
+    is_exponential: bool
+    is_wide: bool
+    height: int  # how deep sums nest inside it
+    operands: tuple[Term, ...]
+
+    @classmethod
+    def of(cls, builder: Builder, *fields: Any) -> Self:
+        key = (cls, *fields)
+        if key not in builder.memo.answers:
+            atom = builder.memo.answers[key] = cls(*fields)
+            atom.builder, atom.memo, atom.serial = builder, builder.memo, next(builder.serials)
+            terms = atom.operands = tuple(_terms_in(fields))
+            atom.is_exponential = any(term.is_exponential for term in terms)
+            atom.is_wide = any(term.is_wide for term in terms) or (
+                isinstance(atom, Plain) and atom.value.dtype == FLOAT64
+            )
+            inner = (each.height for term in terms for each, _ in term.factors)
+            atom.height = max(inner, default=0) + isinstance(atom, Sum)
+        found: Self = builder.memo.answers[key]
+        return found
+
+    @classmethod
+    def term(cls, builder: Builder, *fields: Any) -> Term:
+        return cls.of(builder, *fields).as_term()
+
+    def as_term(self, power: float = 1.0) -> Term:
+        return Term(self.builder, 1.0, ((self, power),))
+
+
+def _terms_in(fields: Sequence[Any]) -> Iterator[Term]:
+    for each in fields:
+        if isinstance(each, Term):
+            yield each
+        elif isinstance(each, tuple):
+            yield from (item for item in each if isinstance(item, Term))
+
+
+@dataclass(eq=False, repr=False)
+class Plain(Atom):
+    """A tensor taken as it is."""
+
+    value: Value
+
+
+@dataclass(eq=False, repr=False)
+class Extent(Atom):
+    """Ones, in the broadcast of the shapes that these tensors spell."""
+
+    sizes: tuple[Value, ...]
+    shape: Shape
+
+
+@dataclass(eq=False, repr=False)
+class Logistic(Atom):
+    """odds / (1 + odds): with odds = exp(x), the sigmoid of x."""
+
+    odds: Term
+
+
+@dataclass(eq=False, repr=False)
+class LogisticGap(Atom):
+    """The difference of two sigmoids."""
+
+    first: Term
+    second: Term
+
+
+@dataclass(eq=False, repr=False)
+class Hyperbolic(Atom):
+    """tanh(x), for growth = exp(x)."""
+
+    growth: Term
+
+
+@dataclass(eq=False, repr=False)
+class Softplus(Atom):
+    """log(1 + odds)"""
+
+    odds: Term
+
+
+@dataclass(eq=False, repr=False)
+class Softmax(Atom):
+    """weights / sum(weights), for weights = exp(x)."""
+
+    weights: Term
+    axes: Axes
+    by_hand: bool
+
+
+@dataclass(eq=False, repr=False)
+class SoftmaxRest(Atom):
+    """1 - softmax: the share of all the others."""
+
+    softmax: Term
+
+
+@dataclass(eq=False, repr=False)
+class Sum(Atom):
+    terms: tuple[Term, ...]
+
+
+@dataclass(eq=False, repr=False)
+class Difference(Atom):
+    """Of two positive terms whose logarithms are accurate, so that it need not cancel."""
+
+    first: Term
+    second: Term
+
+
+@dataclass(eq=False, repr=False)
+class Reduced(Atom):
+    op: str  # ReduceSum, ReduceMean, ReduceProd, or for a nonnegative term ReduceMax or ReduceMin
+    inner: Term
+    axes: Axes
+    keep: bool
+
+
+@dataclass(eq=False, repr=False)
+class Cumulative(Atom):
+    inner: Term
+    axis: int
+    exclusive: bool
+    reverse: bool
+
+
+@dataclass(eq=False, repr=False)
+class MatMul(Atom):
+    """Of operands of rank 2 or more."""
+
+    left: Term
+    right: Term
+
+
+@dataclass(eq=False, repr=False)
+class Moved(Atom):
+    """Elements of the terms, rearranged."""
+
+    move: Move
+    terms: tuple[Term, ...]
+
+
+@dataclass(eq=False, repr=False)
+class Choice(Atom):
+    condition: Value
+    terms: tuple[Term, Term]
+
+
+@dataclass(eq=False, repr=False)
+class Extreme(Atom):
+    """Max or Min of nonnegative terms."""
+
+    op: str
+    terms: tuple[Term, ...]
+
+
+@dataclass(eq=False, repr=False)
+class Magnitude(Atom):
+    inner: Term
+
+
+@dataclass(eq=False, repr=False)
+class Group(Atom):
+    inner: Term
+
+
+def plain(value: Value) -> Term:
+    return Plain.term(value.builder, value)
+
+
+@memoized
+def shape(atom: Atom) -> Shape:
+    match atom:
+        case Plain(value):
+            return shape_of(value)
+        case Extent():
+            return atom.shape
+        case Reduced(_, inner, axes, keep):
+            return dims.reduced(inner.shape, axes, keep)
+        case MatMul(left, right):
+            return shape_of(atom.builder.op("MatMul", stand_in(left), stand_in(right)))
+        case Moved(move, terms):
+            return move.shape([stand_in(term) for term in terms])
+        case Choice(condition, terms):
+            return dims.broadcast(shape_of(condition), *(term.shape for term in terms))
+    return dims.broadcast(*(term.shape for term in atom.operands))
+
+
+def stand_in(term: Term) -> Value:
+    """A value with the term's shape, to infer shapes with."""
+    return term.builder.placeholder(FLOAT64, term.shape)
+
+
+@memoized
+def is_nonnegative(atom: Atom) -> bool:
+    match atom:
+        case Plain(value):
+            return bounds(value)[0] >= 0
+        case Magnitude():
+            return True
+        case Difference() | LogisticGap() | Hyperbolic():
+            return False
+    return all(term.is_nonnegative for term in atom.operands)

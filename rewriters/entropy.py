@@ -1,0 +1,77 @@
+"""p log p and its kin, where a probability of exactly 0 contributes 0."""
+
+from __future__ import annotations
+
+from onnx_stable._graph.constants import split_constant
+from onnx_stable._graph.operators import CASTING
+from onnx_stable._graph.shapes import softmax_axes
+from onnx_stable._graph.values import Value
+from onnx_stable.rewriters.algebra.bounds import without_casts
+from onnx_stable.rewriters.algebra.evaluation import evaluator_for
+from onnx_stable.rewriters.algebra.reach import reach
+from onnx_stable.rewriters.algebra.reading import follows_exponential, read, whole
+from onnx_stable.rewriters.guards import is_coarse
+from onnx_stable.rewriters.rule import Fix, finds, rule
+
+P_LOG_P = rule(
+    "p-log-p",
+    "p * log(p), p * log(p / q), p * (log(p) - log(q)) -> 0 where p is 0",
+    "NaN where p is masked or underflows, and so for the whole entropy or KL divergence",
+)
+
+_MOST_PARTS = 12
+
+
+def _parts(value: Value, ops: tuple[str, ...]) -> list[Value]:
+    """The value and what it is made of by these operators, signs, casts and constant factors."""
+    found = [value]
+    for each in found:
+        if len(found) >= _MOST_PARTS:
+            break
+        if each.op in ops or each.op == "Neg":
+            found += each.inputs
+        elif (each.op in CASTING and without_casts(each) is not each) or (
+            each.op == "Div" and ("Mul" in ops or split_constant(each))
+        ):
+            found.append(each.inputs[0])
+        elif each.op == "Mul" and (split := split_constant(each)):
+            found.append(split[1])
+    return found
+
+
+def _is_log_of(logarithm: Value, p: Value, whole_factor: Value) -> bool:
+    if logarithm.op == "Log":
+        argument = logarithm.inputs[0]
+        is_cross_term = p.op == "Softmax" and bool(reach(read(argument)).small)
+        return is_cross_term or p in _parts(argument, ("Mul",))
+    if logarithm.op == "LogSoftmax" and p.op == "Softmax":
+        return logarithm.inputs == p.inputs and softmax_axes(logarithm) == softmax_axes(p)
+    if p.op != "Exp" or p.inputs[0] is not logarithm:
+        return False
+    # exp(y) * y is an entropy if y is normalised, and exp(y) * (y - z) is a KL divergence.
+    return logarithm.op in ("LogSoftmax", "Sub") or (
+        whole_factor.op == "Sub" and whole_factor.inputs[0] is logarithm
+    )
+
+
+@finds("Mul")
+def probability_times_log(root: Value) -> Fix | None:
+    for weight, logs in (root.inputs, root.inputs[::-1]):
+        if logs.op not in ("Log", "LogSoftmax", "Add", "Sub", "Neg", "Mul", "Div", "Cast"):
+            continue
+        summands = _parts(logs, ("Add", "Sub"))
+        if not follows_exponential(weight) and all(each.op != "Log" for each in summands):
+            continue
+        for p in _parts(weight, ("Mul",)):
+            if any(_is_log_of(each, p, logs) for each in summands):
+                return _guarded(root, weight, logs, summands)
+    return None
+
+
+def _guarded(root: Value, weight: Value, logs: Value, summands: list[Value]) -> Fix:
+    def build() -> Value:
+        evaluator = evaluator_for(root, read(weight))
+        p = evaluator.value(whole(weight)) if is_coarse(weight) else evaluator.lift(weight)
+        return p * root.builder.keep_where(abs(p) > 0, evaluator.lift(logs))
+
+    return Fix(P_LOG_P, build, lambda value: value in summands and value.op != "Softmax")

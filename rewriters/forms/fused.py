@@ -1,0 +1,104 @@
+"""Named forms: standard operators, or one custom op that carries them as its function body."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx
+
+from onnx_stable._graph.builder import Builder
+from onnx_stable._graph.dims import Axes, Shape, broadcast
+from onnx_stable._graph.dtypes import COMPUTE, ELEMENT
+from onnx_stable._graph.emit import Writer
+from onnx_stable._graph.memo import Unsupported
+from onnx_stable._graph.operators import DOMAIN
+from onnx_stable._graph.protos import Names
+from onnx_stable._graph.shapes import assume_shape, shape_of
+from onnx_stable._graph.values import Reference, Value
+
+Standard = Callable[..., Value | tuple[Value, ...]]
+
+_CALLER_SETTINGS = {
+    "axes": Axes(given=Reference("axes", onnx.AttributeProto.INTS)),
+    "keep": Reference("keepdims", onnx.AttributeProto.INT),
+}
+
+
+def labelled(name: str, result: Value, *operands: Value) -> Value:
+    """Have reports spell the result as name(operands)."""
+    result.builder.forms.setdefault(result, (name, operands))
+    return result
+
+
+def fused(
+    name: str,
+    standard: Standard,
+    *tensors: Value,
+    shapes: Sequence[Shape] = (),
+    **settings: Any,
+) -> list[Value]:
+    """The outputs of `standard(*tensors, **settings)`, from the custom op `name` if it may be used.
+
+    The settings are `axes` alone, for an op over one axis, or `axes` and `keep`, for a reduction.
+    `shapes` has one entry per output; by default the one output is the inputs' broadcast.
+    """
+    builder = tensors[0].builder
+    attributes = _attributes(**settings) if builder.custom else None
+    if attributes is not None:
+        attributes |= {"element_type": tensors[0].dtype, "compute_type": tensors[0].dtype}
+        if _define(builder, name, standard, len(tensors), [*settings], [*attributes]):
+            outputs = builder.node(f"{DOMAIN}::{name}", tensors, attributes, len(shapes) or 1)
+            for output, shape in zip(outputs, shapes or [None], strict=True):
+                labelled(f"{DOMAIN}.{name}", output, *tensors)
+                assume_shape(output, broadcast(*map(shape_of, tensors)) if shape is None else shape)
+            return outputs
+    return [labelled(name, each, *tensors) for each in _listed(standard(*tensors, **settings))]
+
+
+def _listed(result: Value | tuple[Value, ...]) -> tuple[Value, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+def _attributes(axes: Axes | None = None, keep: bool | None = None) -> dict[str, Any] | None:
+    if axes is None:
+        return {}
+    if keep is not None:
+        return {"axes": axes.listed, "keepdims": int(keep)} if axes.listed else None
+    # A function body cannot turn one attribute into a list, so the node carries both.
+    return None if axes.single is None else {"axis": axes.single, "axes": axes.listed}
+
+
+def _define(
+    builder: Builder,
+    name: str,
+    standard: Standard,
+    arity: int,
+    settings: list[str],
+    attributes: list[str],
+) -> bool:
+    """Make the function that stands in for the op, unless this opset cannot hold it."""
+    if name in builder.functions:
+        return True
+    inner = Builder(builder.opset)
+    inputs = [inner.placeholder(ELEMENT) for _ in range(arity)]
+    try:
+        results = standard(
+            *(inner.cast(each, COMPUTE) for each in inputs),
+            **{setting: _CALLER_SETTINGS[setting] for setting in settings},
+        )
+    except Unsupported:
+        return False
+    writer = Writer(Names(set()))
+    writer.stem = name
+    input_names = [f"input{position}" for position in range(arity)]
+    writer.written.update(zip(inputs, input_names, strict=True))
+    output_names = [
+        writer.name(inner.cast(result, ELEMENT), f"output{position}")
+        for position, result in enumerate(_listed(results))
+    ]
+    opsets = [onnx.helper.make_opsetid("", builder.opset)]
+    builder.functions[name] = onnx.helper.make_function(
+        DOMAIN, name, input_names, output_names, writer.nodes, opsets, sorted(attributes)
+    )
+    return True

@@ -1,0 +1,92 @@
+"""Named forms that run along axes."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnx_stable._graph.builder import exp, log, minimum
+from onnx_stable._graph.constants import numpy_type
+from onnx_stable._graph.dims import Axes, broadcast, reduced
+from onnx_stable._graph.shapes import shape_of
+from onnx_stable._graph.values import Reference, Value
+from onnx_stable.rewriters.forms import scaled
+from onnx_stable.rewriters.forms.elementwise import finite_or_zero
+from onnx_stable.rewriters.forms.fused import fused, labelled
+from onnx_stable.rewriters.forms.scaled import Scaled
+
+
+def _below_maximum(x: Value, axes: Axes) -> Value:
+    return x - finite_or_zero(x.builder.reduce("ReduceMax", x, axes))
+
+
+def _log_softmax(x: Value, axes: Axes) -> Value:
+    # x - logsumexp(x) would lose log 2 when two logits are 1e8.
+    below = _below_maximum(x, axes)
+    return below - log(x.builder.reduce("ReduceSum", exp(below), axes))
+
+
+def log_softmax(x: Value, axes: Axes, *, by_hand: bool) -> Value:
+    """Beside a +inf, a hand-written softmax is rightly 0, where the operators give NaN."""
+    builder = x.builder
+    if not by_hand and not (builder.custom and axes.single is not None):
+        return builder.normalize("LogSoftmax", x, axes) or _log_softmax(x, axes)
+    return fused("LogSoftmax", _log_softmax, x, axes=axes)[0]
+
+
+def softmax(x: Value, axes: Axes, *, by_hand: bool) -> Value:
+    builder = x.builder
+    finite = minimum(x, float(np.finfo(numpy_type(x.dtype)).max)) if by_hand else x
+    result = builder.normalize("Softmax", finite, axes)
+    if result is None:
+        terms = exp(_below_maximum(x, axes))
+        result = terms / builder.reduce("ReduceSum", terms, axes)
+    return labelled("Softmax", result, x)
+
+
+def _log_sum_exp(x: Value, axes: Axes, keep: bool | Reference) -> Value:
+    # onnxruntime's ReduceLogSumExp is wrong after a leading -inf, and overflows at opset 28.
+    return scaled.logarithm(scaled.total(Scaled(None, x), axes, keep), signed=False)
+
+
+def log_sum_exp(x: Value, axes: Axes, keep: bool) -> Value:
+    if axes.listed == ():
+        return x
+    shape = reduced(shape_of(x), axes, keep)
+    return fused("LogSumExp", _log_sum_exp, x, shapes=[shape], axes=axes, keep=keep)[0]
+
+
+def _weighted_log_sum_exp(
+    x: Value, weights: Value, axes: Axes, keep: bool | Reference
+) -> tuple[Value, Value]:
+    total = scaled.total(Scaled(weights, x), axes, keep)
+    return scaled.level(total), x.builder.op("Sign", total.any_part)
+
+
+def weighted_log_sum_exp(x: Value, weights: Value, axes: Axes, keep: bool) -> list[Value]:
+    """log |sum(weights * exp(x))|, and the sum's sign."""
+    shapes = [reduced(broadcast(shape_of(x), shape_of(weights)), axes, keep)] * 2
+    return fused(
+        "WeightedLogSumExp", _weighted_log_sum_exp, x, weights, shapes=shapes, axes=axes, keep=keep
+    )
+
+
+def _softmax_grad(g: Value, p: Value, axes: Axes) -> Value:
+    # Multiplied out, since g - sum(g * p) can overflow where the result fits.
+    weighted = g * p
+    return weighted - p * g.builder.reduce("ReduceSum", weighted, axes)
+
+
+def softmax_grad(g: Value, p: Value, axes: Axes) -> Value:
+    return fused("SoftmaxGrad", _softmax_grad, *_same_shape(g, p), axes=axes)[0]
+
+
+def _log_softmax_grad(g: Value, y: Value, axes: Axes) -> Value:
+    return g - exp(y) * g.builder.reduce("ReduceSum", g, axes)
+
+
+def log_softmax_grad(g: Value, y: Value, axes: Axes) -> Value:
+    return fused("LogSoftmaxGrad", _log_softmax_grad, *_same_shape(g, y), axes=axes)[0]
+
+
+def _same_shape(a: Value, b: Value) -> tuple[Value, Value]:
+    return a.builder.spread(a, b), a.builder.spread(b, a)

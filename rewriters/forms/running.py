@@ -1,0 +1,158 @@
+"""Sums of scaled values whose shift has to move as they go: prefix sums and matrix products."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from onnx_stable._graph import dims
+from onnx_stable._graph.builder import END, exp, floor, log, maximum, where
+from onnx_stable._graph.dims import Axes
+from onnx_stable._graph.dtypes import FLOAT64, INT64
+from onnx_stable._graph.shapes import assume_shape, shape_of
+from onnx_stable._graph.values import Value
+from onnx_stable.rewriters.forms import scaled
+from onnx_stable.rewriters.forms.elementwise import finite_or_zero
+from onnx_stable.rewriters.forms.fused import fused
+from onnx_stable.rewriters.forms.scaled import Scaled
+
+# A row or column whose largest level is in this range goes into the MatMul as it is. Any other
+# is shifted to the top of the range, which leaves the most room underneath.
+_LOWEST_PEAK, _HIGHEST_PEAK = -8.0, 20.0
+# A float32 factor underflows at exp(-87), and the other factor is at most exp(21). What a
+# product of at least this size can have lost is therefore below its rounding error.
+_SMALLEST_TRUSTED = math.exp(-42)
+
+
+class _Partial(NamedTuple):
+    """mantissa * exp(level), where the level is that of the largest term so far."""
+
+    mantissa: Value
+    level: Value
+
+    @classmethod
+    def of(cls, x: Scaled) -> _Partial:
+        level = scaled.level(x)
+        return cls(scaled.multiply_out(x, finite_or_zero(level)), level)
+
+    @classmethod
+    def zero(cls, like: Value) -> _Partial:
+        builder = like.builder
+        return cls(*(builder.spread(builder.constant(n, like.dtype), like) for n in (0, -math.inf)))
+
+    def plus(self, other: _Partial) -> _Partial:
+        level = maximum(self.level, other.level)
+        shift = finite_or_zero(level)
+        mine, theirs = (each.mantissa * exp(each.level - shift) for each in (self, other))
+        return _Partial(mine + theirs, level)
+
+    def as_scaled(self) -> Scaled:
+        return Scaled(self.mantissa, finite_or_zero(self.level), tame=True)
+
+
+def cumulative_sum(x: Scaled, axis: int, *, exclusive: bool, reverse: bool) -> Scaled:
+    """Prefix sums by doubling: after round r, each element holds the sum of 2^r terms.
+
+    One shift for the whole axis would flush the early sums of a rising sequence to zero.
+    """
+    terms = _Partial.of(x)
+    builder = terms.level.builder
+    # A zero stands before the first term, and whatever reaches back too far reads it.
+    pad = _Partial.zero(builder.reduce("ReduceSum", terms.level, Axes((axis,))))
+    padded = [
+        builder.op("Concat", *(pair[::-1] if reverse else pair), axis=axis)
+        for pair in zip(pad, terms, strict=True)
+    ]
+    length = builder.size_along(terms.level, axis)
+    one = builder.constant(1, INT64)
+    positions = builder.op("Range", builder.constant(0, INT64), length + 1, one)
+    rounds = builder.cast(log(builder.cast(length + 1, FLOAT64)) / math.log(2) + 1, INT64)
+
+    def double(_: Value, mantissa: Value, level: Value, reach: Value) -> list[Value]:
+        if reverse:
+            earlier = where(positions + reach > length, length, positions + reach)
+        else:
+            earlier = where(positions < reach, 0, positions - reach)
+        behind = (builder.op("Gather", each, earlier, axis=axis) for each in (mantissa, level))
+        return [*_Partial(mantissa, level).plus(_Partial(*behind)), reach * 2]
+
+    sums = builder.loop(rounds, [*padded, one], double, outer=[positions, length])[:2]
+    start, end = (0, -1) if exclusive != reverse else (1, END)
+    trimmed = (builder.slice(each, axis, start, end) for each in sums)
+    return _Partial(*(assume_shape(each, shape_of(terms.level)) for each in trimmed)).as_scaled()
+
+
+def matmul(a: Scaled, b: Scaled, *, signed: bool) -> Scaled:
+    """The product of operands of rank 2 or more, right on all inputs.
+
+    Shifting rows and columns and calling MatMul fails when their maxima are opposed, as in
+    [60, -60] against [-60, 60]. That shows as a tiny product, and only then are the terms added
+    one rank-1 update at a time. Neither way holds an m x k x n tensor.
+    """
+    builder = a.any_part.builder
+    left, row_shift = _shifted_for_matmul(a, -1)
+    right, column_shift = _shifted_for_matmul(b, -2)
+    product = builder.op("MatMul", left, right)
+    size = builder.op("MatMul", abs(left), abs(right)) if signed else product
+    doubts = builder.cast(builder.op("Not", size > _SMALLEST_TRUSTED), size.dtype)
+    in_doubt = builder.reduce("ReduceSum", doubts, Axes(), keep=False) > 0
+    quick = scaled.tamed(Scaled(product, row_shift + column_shift))
+    columns, rows = _Partial.of(a), _Partial.of(b)
+
+    def update(step: Value, *so_far: Value) -> _Partial:
+        position = builder.unsqueeze(step, (0,))
+        column = [builder.op("Gather", each, position, axis=-1) for each in columns]
+        row = [builder.op("Gather", each, position, axis=-2) for each in rows]
+        return _Partial(*so_far).plus(_Partial(column[0] * row[0], column[1] + row[1]))
+
+    steps = builder.size_along(left, -1)
+    exact = _Partial(*builder.loop(steps, _Partial.zero(product), update, [*columns, *rows]))
+    mantissa, scale = builder.branch(
+        in_doubt,
+        [exact.mantissa, exact.as_scaled().scale_or_zero()],
+        [quick.any_part, quick.scale_or_zero()],
+        outer=[product],
+    )
+    shape = shape_of(product)
+    return Scaled(assume_shape(mantissa, shape), assume_shape(scale, shape), tame=True)
+
+
+def _shifted_for_matmul(x: Scaled, axis: int) -> tuple[Value, Value]:
+    builder = x.any_part.builder
+    peak = builder.reduce("ReduceMax", scaled.level(x), Axes((axis,)))
+    middle, radius = (_HIGHEST_PEAK + _LOWEST_PEAK) / 2, (_HIGHEST_PEAK - _LOWEST_PEAK) / 2
+    is_outside = (abs(peak - middle) > radius) & (abs(peak) < math.inf)
+    # Far out, the headroom is less than the spacing of floats, and rounding could double it.
+    headroom = builder.cast(abs(peak) < 2.0**23, peak.dtype) * _HIGHEST_PEAK
+    shift = builder.keep_where(is_outside, floor(peak) - headroom)
+    return scaled.multiply_out(x, shift), shift
+
+
+def _log_matmul_exp(a: Value, b: Value) -> Value:
+    return scaled.logarithm(matmul(Scaled(None, a), Scaled(None, b), signed=False), signed=False)
+
+
+def log_matmul_exp(a: Value, b: Value) -> Value:
+    shape = shape_of(a.builder.op("MatMul", a, b))
+    return fused("LogMatMulExp", _log_matmul_exp, a, b, shapes=[shape])[0]
+
+
+def _log_matmul_exp_grad(g: Value, a: Value, b: Value) -> tuple[Value, Value]:
+    swap = g.builder.swap_last_axes
+    product = matmul(Scaled(None, a), Scaled(None, b), signed=False)
+    upstream = scaled.tamed(Scaled(g, None))
+    ratio = Scaled(
+        upstream.any_part / product.any_part, upstream.scale_or_zero() - product.scale_or_zero()
+    )
+    sums = (
+        (a, matmul(ratio, Scaled(None, swap(b)), signed=True)),
+        (b, matmul(Scaled(None, swap(a)), ratio, signed=True)),
+    )
+    da, db = (scaled.multiply_out(Scaled(s.mantissa, x + s.scale_or_zero())) for x, s in sums)
+    return da, db
+
+
+def log_matmul_exp_grad(g: Value, a: Value, b: Value) -> list[Value]:
+    """The gradients for both operands, when neither is broadcast along the batch."""
+    shapes: list[dims.Shape] = [shape_of(a), shape_of(b)]
+    return fused("LogMatMulExpGrad", _log_matmul_exp_grad, g, a, b, shapes=shapes)

@@ -1,0 +1,113 @@
+"""Signed scaled values: a number of any size carried as mantissa * exp(scale)."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from onnx_stable._graph.builder import exp, floor, log, maximum, minimum, where
+from onnx_stable._graph.dims import Axes
+from onnx_stable._graph.values import Reference, Value
+
+# Within exp(+-12) nothing is rescaled, so ordinary inputs round as they did in the naive graph.
+ORDINARY_LEVEL = 12.0
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """A missing mantissa is 1 and a missing scale is 0; one of them is always there."""
+
+    mantissa: Value | None
+    scale: Value | None
+    # The mantissa is 0, not finite, or ordinary enough to be multiplied by two or three more.
+    tame: bool = False
+
+    @property
+    def any_part(self) -> Value:
+        part = self.mantissa or self.scale
+        assert part is not None
+        return part
+
+    def mantissa_or_one(self) -> Value:
+        return self.mantissa or self.any_part.builder.constant(1, self.any_part.dtype)
+
+    def scale_or_zero(self) -> Value:
+        return self.scale or self.any_part.builder.constant(0, self.any_part.dtype)
+
+
+def add_all(*values: Value | None) -> Value | None:
+    present = [value for value in values if value is not None]
+    return functools.reduce(operator.add, present) if present else None
+
+
+def level(x: Scaled) -> Value:
+    """log |x|. A zero mantissa makes it -inf, so that term never decides a shift."""
+    if x.mantissa is None:
+        return x.any_part
+    size = log(abs(x.mantissa))
+    return x.scale + size if x.scale else size
+
+
+def shift_for(size: Value, ordinary: float = ORDINARY_LEVEL) -> Value:
+    """A whole number near a level, because subtracting one is exact.
+
+    An infinite level gets no shift: the naive arithmetic is then the right one.
+    """
+    return size.builder.keep_where((abs(size) > ordinary) & (abs(size) < math.inf), floor(size))
+
+
+def multiply_out(x: Scaled, shift: Value | None = None) -> Value:
+    """x / exp(shift) as an ordinary tensor."""
+    scale = x.scale
+    if shift:
+        scale = scale - shift if scale else -shift
+    if scale is None:
+        return x.any_part
+    if x.mantissa is None:
+        return exp(scale)
+    # The cap keeps 0 * inf away, and two halves span the whole range of the mantissa.
+    cap = scale.builder.infinite_where(abs(x.mantissa) > 0, scale.dtype)
+    half = exp(minimum(scale, cap) * 0.5)
+    return x.mantissa * half * half
+
+
+def tamed(x: Scaled, ordinary: float = ORDINARY_LEVEL) -> Scaled:
+    """Move the mantissa's size into the scale."""
+    if x.mantissa is None:
+        return x
+    shift = shift_for(log(abs(x.mantissa)), ordinary)
+    half = exp(shift * -0.5)
+    return Scaled(x.mantissa * half * half, add_all(x.scale, shift), tame=True)
+
+
+def without_negative_zero(mantissa: Value, scale: Value | None) -> Value:
+    """-1 * exp(-inf) is 0, whose logarithm and roots are not NaN."""
+    return where(scale > -math.inf, mantissa, abs(mantissa)) if scale else mantissa
+
+
+def logarithm(x: Scaled, *, signed: bool) -> Value:
+    if x.mantissa is None:
+        return x.any_part
+    size = log(without_negative_zero(x.mantissa, x.scale) if signed else x.mantissa)
+    return x.scale + size if x.scale else size
+
+
+def add(terms: Sequence[Scaled]) -> Scaled:
+    shift = shift_for(functools.reduce(maximum, map(level, terms)))
+    return Scaled(add_all(*(multiply_out(term, shift) for term in terms)), shift, tame=True)
+
+
+def shifted(x: Scaled, axes: Axes) -> tuple[Value, Value]:
+    """The terms of a sum over the axes, safe to add, and the shift that made them so."""
+    shift = shift_for(x.any_part.builder.reduce("ReduceMax", level(x), axes))
+    return multiply_out(x, shift), shift
+
+
+def total(x: Scaled, axes: Axes, keep: bool | Reference, op: str = "ReduceSum") -> Scaled:
+    builder = x.any_part.builder
+    terms, shift = shifted(x, axes)
+    mantissa = builder.reduce(op, terms, axes, keep)
+    return Scaled(mantissa, builder.drop_axes(shift, axes, keep), tame=True)

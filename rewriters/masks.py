@@ -1,0 +1,124 @@
+"""Opt-in rules for what a float16 converter does to masks, Softmax and Casts."""
+
+from __future__ import annotations
+
+import math
+
+from onnx_stable._graph.constants import rounded, split_constant, uniform
+from onnx_stable._graph.dtypes import FLOAT16, FLOAT32, FLOAT64, HALVES
+from onnx_stable._graph.memo import memoized
+from onnx_stable._graph.operators import CASTING, SELECTING
+from onnx_stable._graph.shapes import softmax_axes
+from onnx_stable._graph.values import Value
+from onnx_stable.rewriters.forms.elementwise import finite_or_zero
+from onnx_stable.rewriters.rule import Fix, finds, one_of, rule
+
+HALF_MASK_CONSTANT = rule(
+    "half-mask-constant",
+    "mask * c, for a c that is -inf in half precision -> 0 where the mask is 0",
+    "-1e9 becomes -inf in float16, and 0 * -inf is NaN at every position that is not masked",
+    default=False,
+)
+HALF_MASK_SUM = rule(
+    "half-mask-sum",
+    "Softmax(score + mask) in float16 -> in float32, with the sum's rounding error kept",
+    "-65504 plus a score below -16 is -inf, so a wholly masked row is NaN",
+    default=False,
+)
+HALF_SOFTMAX_CAST = rule(
+    "half-softmax-cast",
+    "Cast(Softmax(x)) from half precision -> Softmax(Cast(x))",
+    "float16 probabilities lose digits below 6e-5 and are 0 below 3e-8",
+    default=False,
+)
+HALF_CAST_PAIR = rule(
+    "half-cast-pair",
+    "a Cast down to half precision and straight back up -> nothing",
+    "inf from 65520 in float16",
+    default=False,
+)
+
+_WIDE = (FLOAT32, FLOAT64)
+
+
+def _overflowed_constant(value: Value) -> bool:
+    """Is it a finite constant that its Cast turns infinite?"""
+    number = uniform(value.inputs[0]) if value.op in CASTING and value.dtype in HALVES else None
+    return number is not None and math.isfinite(number) and math.isinf(rounded(number, value.dtype))
+
+
+@finds("Mul", only_for=HALF_MASK_CONSTANT)
+def infinite_mask_constant(root: Value) -> Fix | None:
+    split = split_constant(root) if root.dtype in HALVES else None
+    if split is None or not math.isinf(split[0]):
+        return None
+    constant = next(each for each in root.inputs if each is not split[1])
+    return Fix(HALF_MASK_CONSTANT, lambda: _masked(split[1], constant), one_of(constant))
+
+
+def _masked(mask: Value, constant: Value) -> Value:
+    builder = mask.builder
+    mask = builder.cast(mask, FLOAT32)
+    if _overflowed_constant(constant):
+        return mask * builder.cast(constant.inputs[0], FLOAT32)
+    return mask * builder.keep_where(abs(mask) > 0, builder.cast(constant, FLOAT32))
+
+
+@memoized
+def _before_overflow(value: Value) -> Value | None:
+    """A float16 mask in float32, if a constant on its way was too large for float16."""
+    builder = value.builder
+    if _overflowed_constant(value):
+        return builder.cast(value.inputs[0], FLOAT32)
+    if value.op not in SELECTING and value.op not in ("Mul", "Where"):
+        return None
+    positions = {"Mul": (0, 1), "Where": (1, 2)}.get(value.op, (0,))
+    restored = {position: _before_overflow(value.inputs[position]) for position in positions}
+    if not any(restored.values()):
+        return None
+    inputs = [
+        (restored[position] or builder.cast(each, FLOAT32)) if position in restored else each
+        for position, each in enumerate(value.inputs)
+    ]
+    return builder.repeat(value, inputs)
+
+
+def _softmax_in(dtype: int, softmax: Value) -> Value:
+    builder, logits = softmax.builder, softmax.inputs[0]
+    if logits.op != "Add" or logits.dtype != FLOAT16:
+        return builder.repeat(softmax, [builder.cast(_before_overflow(logits) or logits, dtype)])
+    a, b = (builder.cast(_before_overflow(each) or each, dtype) for each in logits.inputs)
+    # Even float32 rounds a score beside a mask, so the two-sum's error goes back in after the shift.
+    total = a + b
+    b_part = total - a
+    lost = finite_or_zero((a - (total - b_part)) + (b - b_part))
+    below = total - builder.reduce("ReduceMax", total, softmax_axes(softmax))
+    return builder.repeat(softmax, [below + lost])
+
+
+@finds("Softmax", "LogSoftmax", only_for=HALF_MASK_SUM)
+def masked_softmax(root: Value) -> Fix | None:
+    logits = root.inputs[0]
+    if root.dtype != FLOAT16 or not (logits.op == "Add" or _before_overflow(logits)):
+        return None
+    return Fix(HALF_MASK_SUM, lambda: _softmax_in(FLOAT32, root), one_of(logits))
+
+
+@finds(*CASTING, only_for=HALF_SOFTMAX_CAST)
+def softmax_cast_late(root: Value) -> Fix | None:
+    softmax = root.inputs[0]
+    if softmax.op not in ("Softmax", "LogSoftmax"):
+        return None
+    if softmax.dtype not in HALVES or root.dtype not in _WIDE:
+        return None
+    return Fix(HALF_SOFTMAX_CAST, lambda: _softmax_in(root.dtype, softmax), one_of(softmax))
+
+
+@finds(*CASTING, only_for=HALF_CAST_PAIR)
+def cast_down_and_up(root: Value) -> Fix | None:
+    narrow = root.inputs[0]
+    if narrow.op not in CASTING or narrow.dtype not in HALVES or root.dtype not in _WIDE:
+        return None
+    if narrow.inputs[0].dtype not in _WIDE:
+        return None
+    return Fix(HALF_CAST_PAIR, lambda: narrow.inputs[0], one_of(narrow))

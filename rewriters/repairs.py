@@ -1,0 +1,106 @@
+"""Single standard operators that onnxruntime gets wrong."""
+
+from __future__ import annotations
+
+from onnx_stable._graph.builder import minimum, where
+from onnx_stable._graph.constants import split_constant
+from onnx_stable._graph.dtypes import FLOAT64, is_float
+from onnx_stable._graph.shapes import keeps_dims, reduction_axes
+from onnx_stable._graph.values import Value
+from onnx_stable.rewriters.algebra.reading import follows_exponential, read
+from onnx_stable.rewriters.algebra.terms import Logistic
+from onnx_stable.rewriters.forms import elementwise, reductions
+from onnx_stable.rewriters.guards import is_coarse
+from onnx_stable.rewriters.rule import Fix, finds, one_of, rule, stable_value
+
+SOFTPLUS_FLOAT64 = rule(
+    "softplus-float64",
+    "Softplus(x) in float64 -> max(x, 0) + log1p(exp(-abs(x)))",
+    "onnxruntime has no kernel: the model does not load, or overflows from x = 709.8",
+)
+REDUCE_LOG_SUM_EXP = rule(
+    "reduce-log-sum-exp",
+    "ReduceLogSumExp(x) from opset 28 -> max + log(sum(exp(x - max)))",
+    "onnxruntime runs an unshifted body, so [1000, 1000] gives inf",
+)
+MASKED_LOG_SUM_EXP = rule(
+    "masked-log-sum-exp",
+    "ReduceLogSumExp(x) before opset 28 -> max + log(sum(exp(x - max)))",
+    "onnxruntime gives -inf for [-inf, -130]",
+    default=False,
+)
+SIGMOID_TAIL = rule(
+    "sigmoid-tail",
+    "a lone Sigmoid(x), or 1 - Sigmoid(x) -> exp(min(x, 0)) / (1 + exp(-abs(x)))",
+    "onnxruntime's float32 Sigmoid is twice too large at -17 and 0 from -18",
+    default=False,
+)
+ELU_TAIL = rule(
+    "elu-tail",
+    "Elu(x), Selu(x), Celu(x) for x < 0 -> alpha * expm1(x)",
+    "onnxruntime computes exp(x) - 1, which is 0 above x = -3e-8",
+    default=False,
+)
+
+_UNSHIFTED_FROM = 28
+
+
+@finds("Softplus")
+def softplus_in_float64(root: Value) -> Fix | None:
+    if root.dtype != FLOAT64:
+        return None
+    return Fix(SOFTPLUS_FLOAT64, lambda: elementwise.softplus(root.inputs[0]), one_of())
+
+
+def _log_sum_exp(root: Value) -> Value:
+    x = root.builder.widened(root.inputs[0])
+    return reductions.log_sum_exp(x, reduction_axes(root), keeps_dims(root))
+
+
+@finds("ReduceLogSumExp")
+def unshifted_log_sum_exp(root: Value) -> Fix | None:
+    if root.builder.opset < _UNSHIFTED_FROM or not is_float(root):
+        return None
+    return Fix(REDUCE_LOG_SUM_EXP, lambda: _log_sum_exp(root), one_of())
+
+
+@finds("ReduceLogSumExp", only_for=MASKED_LOG_SUM_EXP)
+def masked_log_sum_exp(root: Value) -> Fix | None:
+    return Fix(MASKED_LOG_SUM_EXP, lambda: _log_sum_exp(root), one_of()) if is_float(root) else None
+
+
+@finds("Sigmoid", only_for=SIGMOID_TAIL)
+def lone_sigmoid(root: Value) -> Fix | None:
+    x = root.inputs[0]
+    split = split_constant(x) if x.op == "Mul" else None
+    gated = {x, split[1]} if split else {x}
+    readers = root.same.readers
+    if readers and all(node.op == "Mul" and gated & set(node.inputs) for node in readers):
+        return None  # SiLU, or the quick GELU
+    return Fix(SIGMOID_TAIL, lambda: elementwise.sigmoid(root.builder.widened(x)), one_of())
+
+
+@finds("Sub", only_for=SIGMOID_TAIL)
+def one_minus_sigmoid(root: Value) -> Fix | None:
+    if not follows_exponential(root) or root.inputs[1].op != "Sigmoid" or not is_coarse(root):
+        return None
+    term = read(root)
+    if not isinstance(term.sole, Logistic):
+        return None
+    return Fix(SIGMOID_TAIL, lambda: stable_value(root, term))
+
+
+@finds("Elu", "Selu", "Celu", only_for=ELU_TAIL)
+def exponential_unit(root: Value) -> Fix | None:
+    is_selu = root.op == "Selu"
+    alpha = root.attribute("alpha", 1.67326319217681884765625 if is_selu else 1.0)
+    gain = root.attribute("gamma", 1.05070102214813232421875) if is_selu else 1.0
+    if root.op == "Celu" and alpha <= 0:
+        return None
+
+    def build() -> Value:
+        x = root.builder.widened(root.inputs[0])
+        below = minimum(x, 0) / alpha if root.op == "Celu" else minimum(x, 0)
+        return where(x < 0, elementwise.expm1(below) * alpha, x) * float(gain)
+
+    return Fix(ELU_TAIL, build, one_of())

@@ -1,0 +1,69 @@
+"""What a rule is made of: a description for users, and a finder that proposes a fix."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from onnx_stable._graph.values import Value
+from onnx_stable._records import RuleInfo
+from onnx_stable.rewriters.algebra.evaluation import evaluator_for
+from onnx_stable.rewriters.algebra.reading import filled, follows_exponential
+from onnx_stable.rewriters.algebra.terms import Term
+
+
+@dataclass(frozen=True)
+class Fix:
+    rule: RuleInfo
+    build: Callable[[], Value]  # in any float type; it may raise Unsupported
+    inside: Callable[[Value], bool] = follows_exponential  # which values the report spells out
+    companions: Callable[[], dict[Value, Value]] = dict  # other values to replace along with it
+
+
+@dataclass(frozen=True)
+class LeftAlone:
+    rule: RuleInfo
+    reason: str
+    inside: Callable[[Value], bool] = follows_exponential
+
+
+Find = Callable[[Value], Fix | LeftAlone | None]
+
+
+@dataclass(frozen=True)
+class Finder:
+    find: Find
+    only_for: str  # if set, the finder is not asked, and reports nothing, while that rule is off
+
+
+RULES: dict[str, RuleInfo] = {}
+FINDERS: dict[str, list[Finder]] = defaultdict(list)  # by root operator, in the order asked
+
+
+def rule(name: str, identity: str, breaks: str, *, default: bool = True) -> RuleInfo:
+    RULES[name] = RuleInfo(name, identity, breaks, default)
+    return RULES[name]
+
+
+def finds(*roots: str, only_for: RuleInfo | None = None) -> Callable[[Find], Find]:
+    def register(find: Find) -> Find:
+        for op in roots:
+            FINDERS[op].append(Finder(find, only_for.name if only_for else ""))
+        return find
+
+    return register
+
+
+def stable_value(root: Value, term: Term) -> Value:
+    """The term, computed safely in the root's shape."""
+    return evaluator_for(root, term).value(filled(term, root))
+
+
+def stable_log(root: Value, term: Term) -> Value:
+    """The term's logarithm, computed safely in the root's shape."""
+    return evaluator_for(root, term).log(filled(term, root))
+
+
+def one_of(*values: Value) -> Callable[[Value], bool]:
+    return lambda value: value in values

@@ -1,0 +1,68 @@
+"""What tf2onnx leaves behind: operators that ONNX lacks, and a Select spelled as arithmetic."""
+
+from __future__ import annotations
+
+import math
+
+from onnx_stable._graph.builder import where
+from onnx_stable._graph.constants import uniform
+from onnx_stable._graph.dtypes import is_float, schema_of
+from onnx_stable._graph.operators import LEFTOVERS
+from onnx_stable._graph.values import Value
+from onnx_stable.rewriters.algebra.bounds import as_selection, tests_finiteness
+from onnx_stable.rewriters.algebra.reach import reach
+from onnx_stable.rewriters.algebra.reading import read
+from onnx_stable.rewriters.algebra.terms import plain
+from onnx_stable.rewriters.forms import elementwise
+from onnx_stable.rewriters.logs import log_argument
+from onnx_stable.rewriters.rule import Fix, finds, one_of, rule, stable_log, stable_value
+
+LOWER_TF2ONNX = rule(
+    "lower-tf2onnx",
+    "Log1p, Expm1, SigmoidGrad and SoftplusGrad nodes -> their stable forms",
+    "the model's opset has no such operators, so it does not load",
+)
+SELECT_BY_MASK = rule(
+    "select-by-mask",
+    "Cast(c) * a + Cast(Not(c)) * b, where a or b can be infinite -> Where(c, a, b)",
+    "NaN from 0 * inf in the arm that is not chosen, as in a log-sum-exp of a masked row",
+)
+
+
+@finds(*LEFTOVERS)
+def leftover(root: Value) -> Fix | None:
+    if schema_of(root.op, root.builder.opset):
+        return None
+    return Fix(LOWER_TF2ONNX, lambda: _lowered(root))
+
+
+def _lowered(root: Value) -> Value:
+    x = root.builder.widened(root.inputs[0])
+    if root.op == "Expm1":
+        return elementwise.expm1(x)
+    if root.op == "Log1p":
+        term = log_argument(root)
+        return stable_log(root, term) if term and reach(term).worst else elementwise.log1p(x)
+    if (term := read(root)) != plain(root):
+        return stable_value(root, term)
+    return root.builder.widened(root.inputs[1]) * x * (1 - x)
+
+
+def _can_be_infinite(value: Value) -> bool:
+    while value.op in ("Neg", "Cast"):
+        value = value.inputs[0]
+    return value.op in ("Exp", "Expm1", "Log", "Log1p") or math.isinf(uniform(value) or 0)
+
+
+@finds("Add")
+def select_by_mask(root: Value) -> Fix | None:
+    selection = as_selection(root) if is_float(root) else None
+    if selection is None:
+        return None
+    condition, a, b = selection
+    if not (tests_finiteness(condition) or _can_be_infinite(a) or _can_be_infinite(b)):
+        return None
+    widened = root.builder.widened
+    return Fix(
+        SELECT_BY_MASK, lambda: where(condition, widened(a), widened(b)), one_of(*root.inputs)
+    )
