@@ -36,13 +36,5 @@ def _facts() -> dict[str, str]:
         facts["onnxruntime"] = runtime.__version__
         facts["providers"] = ", ".join(runtime.get_available_providers())
     except InputError as missing:
-        facts["onnxruntime"] = f"missing: {missing}"
-    try:
-        facts["library"] = str(_native.library_path())
-    except InputError as missing:
-        facts["library"] = f"missing: {missing}"
-        return facts
-    for key, value in _native.build_info().items():
-        text = ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-        facts.setdefault(key.replace("_", " "), text)
-    return facts
+        facts["onnxruntime"] = str(missing)
+    return facts | {key.replace("_", " "): text for key, text in _native.build_info().items()}

@@ -27,7 +27,8 @@ _SIGNATURES = [
         "is in onnxruntime's .ort format; rewrite the .onnx file, then convert it again",
     ),
     (
-        rb"PK\x03\x04.*(data\.pkl|\.data/|archive_format)|\x80[\x02-\x05]",
+        # PyTorch pads the members of all its archives with an "FB" field full of Z.
+        rb"PK\x03\x04.*(data\.pkl|FB.\0ZZ)|\x80[\x02-\x05]",
         f"is a PyTorch checkpoint or another pickle, {_EXPORT} torch.onnx.export",
     ),
     (rb"PK\x03\x04|\x1f\x8b\x08|.{257}ustar", "is an archive; unpack it and pass the .onnx file"),

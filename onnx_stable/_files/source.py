@@ -118,7 +118,7 @@ def _open_file(path: Path) -> Source:
         elif blob.size > PROTOBUF_LIMIT:
             raise BadModelError("is text of more than 2 GiB; pass the binary model")
         else:
-            model, form = text.parse(blobs.read([blob.whole()]))
+            model, form = text.parse(blobs.read([blob.whole()]), text.format_for(path))
         contents = contents_of(model)
         if contents.nesting > MAX_NESTING:
             raise BadModelError(diagnosis.TOO_DEEP)

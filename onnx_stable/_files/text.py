@@ -37,14 +37,14 @@ def is_text(head: bytes) -> bool:
     return _encoding(head) != "utf-8-sig" or not re.search(rb"[\x00-\x08\x0e-\x19]", head[:256])
 
 
-def parse(content: bytes) -> tuple[ModelProto, str]:
-    """The model and the name of its format."""
+def parse(content: bytes, named_as: str) -> tuple[ModelProto, str]:
+    """The model and the name of its format. The format it is named as is only a last resort."""
     text = _decode(content)
     body = re.sub(r"\A(?:\s++|#[^\n]*+)*+", "", text, count=1)
     if not body:
         raise BadModelError("is empty but for white space or comments; export the model again")
-    form = next((form for form, start in _OPENINGS.items() if re.match(start, body)), None)
-    if form is None:
+    form = next((form for form, start in _OPENINGS.items() if re.match(start, body)), named_as)
+    if form not in _OPENINGS:
         raise BadModelError(NOT_A_MODEL)
     _require_shallow(text)
     try:
@@ -75,7 +75,7 @@ def serialize(model: ModelProto, form: str) -> bytes | None:
     """None if the text would not read back as the same model."""
     try:
         content: bytes = onnx.serialization.registry.get(form).serialize_proto(model)
-        again, _ = parse(content)
+        again, _ = parse(content, form)
         return content if _meaning(again) == _meaning(model) else None
     except (BadModelError, ValueError, TypeError, RuntimeError):
         return None
@@ -113,6 +113,7 @@ def _brief(error: Exception) -> str:
     detail = error.args[0] if error.args else ""
     text = detail.decode(errors="replace") if isinstance(detail, bytes) else str(error)
     text = " ".join(text.partition("Available Fields")[0].split())
+    text = re.sub(r"Failed to parse (\w+) field: ", r"\1: ", text).rstrip(".")
     return text if len(text) <= 160 else f"{text[:80]} ... {text[-75:]}"
 
 

@@ -40,8 +40,9 @@ def assert_refused(path, *phrases):
         onnx_stable.rewrite(path)
 
 
-def archive(member):
-    content = io.BytesIO()
+def archive(name, extra=b""):
+    content, member = io.BytesIO(), zipfile.ZipInfo(name)
+    member.extra = extra
     with zipfile.ZipFile(content, "w") as file:
         file.writestr(member, pickle.dumps({"weight": [1.0]}, protocol=2))
     return content.getvalue()
@@ -55,6 +56,7 @@ CONTENTS = {
     "zeros after a partial download": (WHOLE[:60].ljust(len(WHOLE), b"\0"), "is damaged at byte"),
     "git lfs pointer": (LFS, "Git LFS pointer", "git lfs pull"),
     "pytorch checkpoint": (archive("model/data.pkl"), "PyTorch checkpoint", "torch.onnx.export"),
+    "torchscript": (archive("model/data/0", b"FB\4\0ZZZZ"), "PyTorch checkpoint"),
     "old pytorch checkpoint": (pickle.dumps(0x1950A86A20F9469CFC6C, 2), "PyTorch checkpoint"),
     "zip": (archive("model.onnx"), "is an archive", "unpack"),
     "gzip": (gzip.compress(WHOLE), "is an archive"),
@@ -87,6 +89,11 @@ def test_bad_content(tmp_path, case):
     content, *phrases = CONTENTS[case]
     (tmp_path / "m.onnx").write_bytes(content)
     assert_refused(tmp_path / "m.onnx", *phrases)
+
+
+def test_text_that_opens_wrongly_is_judged_as_its_extension_says(tmp_path):
+    (tmp_path / "m.json").write_text('// exported\n{"ir_version": "8"}')
+    assert_refused(tmp_path / "m.json", "valid json", "line 1")
 
 
 def test_every_prefix_of_a_model_is_called_truncated(tmp_path):
