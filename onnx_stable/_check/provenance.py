@@ -1,0 +1,43 @@
+"""What an exporter recorded about where a model and its nodes came from."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+import onnx
+
+from onnx_stable._check.findings import SourceLine
+from onnx_stable._verify.program import Program
+
+_TRACEBACK_FRAME = re.compile(r'^ *File "([^\n]+)", line (\d{1,9})[^\n]*(?:\n {4,}(\S.*))?', re.M)
+_TORCHSCRIPT_FRAME = re.compile(r"^([^\n]+\.py|<[^\n]+>)\((\d{1,9})\): ", re.M)
+_FRAMEWORK = re.compile(r"(site|dist)-packages[/\\](torch|jax|flax|keras|tensorflow)[/\\]")
+
+
+def source_line(nodes: Iterable[onnx.NodeProto]) -> SourceLine | None:
+    """The innermost frame outside the framework, for the first of the nodes that has one."""
+    for node in nodes:
+        traces = (entry.value for entry in node.metadata_props if "stack" in entry.key)
+        frames = [
+            SourceLine(file, int(line), code)
+            for trace in (*traces, node.doc_string)
+            if isinstance(trace, str)  # protobuf gives bytes for text that is not UTF-8
+            # TorchScript lists the innermost frame first, and a traceback lists it last.
+            for file, line, code in (
+                *reversed(_TRACEBACK_FRAME.findall(trace)),
+                *((*frame, "") for frame in _TORCHSCRIPT_FRAME.findall(trace)),
+            )
+        ]
+        if own := next((frame for frame in frames if not _FRAMEWORK.search(frame.file)), None):
+            return own
+    return None
+
+
+def is_dynamo_export(program: Program) -> bool:
+    """Its metadata is often stripped, but only this exporter of PyTorch's names nodes so."""
+    return program.model.producer_name == "pytorch" and any(
+        str(step.node.name).startswith("node_")
+        or any(str(entry.key).startswith("pkg.torch.") for entry in step.node.metadata_props)
+        for step in program.block.all_steps()
+    )

@@ -1,0 +1,207 @@
+"""A cut site at one set of shapes, ready to be run and judged."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from onnx_stable._verify.formats import BFLOAT16, FORMATS
+from onnx_stable._verify.interpreter import RunError
+from onnx_stable._verify.judge import Judge
+from onnx_stable._verify.judge.operators import ELEMENTWISE
+from onnx_stable._verify.program import Array, Program
+from onnx_stable._verify.runtime import Runtime, Session, Stepper, library_for
+from onnx_stable._verify.trials import Trials
+
+SMALL = 96  # elements; a site no larger is driven at its own shapes
+_ELEMENTWISE = {*ELEMENTWISE, "Identity", "Where", "Not", "And", "Or", "Xor"}
+
+Runner = Session | Stepper
+
+
+class RewrittenFails(RunError):
+    """The new side cannot run where the original can."""
+
+
+@dataclass(frozen=True, eq=False)
+class Bench:
+    old: onnx.ModelProto
+    new: onnx.ModelProto
+    samples: Mapping[str, Array]  # a value for each input
+    driven: tuple[str, ...]  # the floating inputs that may hold anything
+    provider: str
+
+    @cached_property
+    def programs(self) -> tuple[Program, Program]:
+        return Program(self.old), Program(self.new)
+
+    @cached_property
+    def judge(self) -> Judge:
+        return Judge(self.programs[0])
+
+    @cached_property
+    def shapes(self) -> list[tuple[int, ...]]:
+        constants = (*self.old.graph.initializer, *self.new.graph.initializer)
+        return [v.shape for v in self.samples.values()] + [tuple(t.dims) for t in constants]
+
+    @property
+    def size(self) -> int:
+        return max(map(math.prod, self.shapes), default=1)
+
+    @cached_property
+    def is_elementwise(self) -> bool:
+        return all(step.op in _ELEMENTWISE for step in self.programs[0].block.steps)
+
+    def trials(self) -> Trials:
+        return Trials(self.samples, self.driven)
+
+    @cached_property
+    def _half_types(self) -> set[np.dtype[np.generic]]:
+        dtypes = {sample.dtype for sample in self.samples.values()}
+        for program in self.programs:
+            casts = (s.attributes["to"] for s in program.block.all_steps() if s.op == "Cast")
+            dtypes |= set(map(onnx.helper.tensor_dtype_to_np_dtype, casts))
+        return {dtype for dtype in dtypes if dtype in FORMATS and FORMATS[dtype].is_half}
+
+    @cached_property
+    def original_loads(self) -> bool:
+        try:
+            Runtime(self.provider).session(self.old)
+        except RunError:
+            return False
+        return True
+
+    @cached_property
+    def _runners(self) -> dict[str, tuple[Runner, Runner]]:
+        """Each way in which a user may come to run the site."""
+        library = library_for(self.programs[1]) or library_for(self.programs[0])
+        variants = {"": None}
+        libraries = {"custom kernels": library, "embedded functions": None} if library else variants
+        runners: dict[str, tuple[Runner, Runner]] = {}
+        for name, path in libraries.items():
+            plain = Runtime(self.provider, library=path)
+            if self._half_types:
+                old, new = (Stepper(program, plain) for program in self.programs)
+                runners[_joined(name, "half-precision intermediates stored")] = old, new
+            if BFLOAT16.dtype in self._half_types:
+                continue  # which a session can be neither given nor asked for
+            for optimize in (True,) if self._half_types else (False, True):
+                runtime = replace(plain, optimize=optimize)
+                try:
+                    session = runtime.session(self.new)
+                except RunError as error:
+                    raise RewrittenFails(str(error)) from None
+                runners[_joined(name, "graph optimizations on" if optimize else "")] = (
+                    runtime.session(self.old)
+                    if self.original_loads
+                    else Stepper(self.programs[0], plain),
+                    session,
+                )
+        return runners
+
+    def run(self, feeds: Mapping[str, Array]) -> dict[str, tuple[Array, Array]]:
+        results = {}
+        for name, (old, new) in self._runners.items():
+            (before,) = old.run(feeds)
+            try:
+                (after,) = new.run(feeds)
+            except RunError as error:
+                raise RewrittenFails(str(error)) from None
+            if not isinstance(before, np.ndarray) or before.dtype == object:
+                raise RunError("its output is not a tensor of numbers")
+            results[name] = before, np.asarray(after)
+        return results
+
+    def reduced(self) -> Bench | None:
+        """The same site at shapes that suit thousands of trials, if it holds at other shapes."""
+        if self.is_elementwise and (stretched := self._stretched()) and stretched._agrees():
+            return stretched
+        sizes = {size for shape in self.shapes for size in shape}
+        unsuitable = sorted(s for s in sizes if s == 0 or (s > 4 and self.size > SMALL))
+        if not unsuitable:
+            return None
+        # Distinct sizes stay distinct, so that a wrong axis still shows.
+        spare = (size for size in range(3, 1000) if size not in sizes.difference(unsuitable))
+        wish = {
+            size: min(small, size or small) for size, small in zip(unsuitable, spare, strict=False)
+        }
+        if whole := self._first_agreeing(wish):
+            return whole
+        best, granted = None, dict[int, int]()
+        for size in reversed(unsuitable):
+            if bench := self._first_agreeing(granted | {size: wish[size]}):
+                best, granted = bench, granted | {size: wish[size]}
+        return best
+
+    def emptied(self, size: int) -> dict[str, Array]:
+        """The samples, with no elements along the axes of this size."""
+        return {name: _resized(value, {size: 0}) for name, value in self.samples.items()}
+
+    def _stretched(self) -> Bench | None:
+        samples = {
+            name: np.resize(sample, (1,) * (sample.ndim - 1) + (64,))
+            if name in self.driven or sample.dtype == np.bool_
+            else sample
+            for name, sample in self.samples.items()
+        }
+        bench = replace(self, samples=samples)
+        lengthened = sum(name in self.driven or v.dtype == np.bool_ for name, v in samples.items())
+        return bench if sum(math.prod(s) != 1 for s in bench.shapes) == lengthened else None
+
+    def _first_agreeing(self, sizes: Mapping[int, int]) -> Bench | None:
+        return next((bench for bench in self._resizings(sizes) if bench._agrees()), None)
+
+    def _resizings(self, sizes: Mapping[int, int]) -> Iterator[Bench]:
+        """An integer may be a size, an index or neither, so each reading is tried."""
+        for limit in (None, min(sizes.values())):
+            old, new = onnx.ModelProto(), onnx.ModelProto()
+            old.CopyFrom(self.old)
+            new.CopyFrom(self.new)
+            for tensor in (*old.graph.initializer, *new.graph.initializer):
+                array = _renumbered(_resized(numpy_helper.to_array(tensor), sizes), sizes, limit)
+                tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
+            samples = {
+                name: _renumbered(_resized(sample, sizes), sizes, limit)
+                for name, sample in self.samples.items()
+            }
+            yield replace(self, old=old, new=new, samples=samples)
+
+    def _agrees(self) -> bool:
+        """A constant such as log(n) may tie the new form to its own shapes."""
+        try:
+            before, after = next(iter(self.run(self.trials().plain().feeds).values()))
+        except RunError:
+            return False
+        limit = 0.02 if self._half_types else 1e-4
+        if before.shape != after.shape or not before.size:
+            return False
+        return np.allclose(before.astype(float), after.astype(float), limit, limit, True)
+
+
+def _joined(*parts: str) -> str:
+    return ", ".join(filter(None, parts))
+
+
+def _resized(array: Array, sizes: Mapping[int, int]) -> Array:
+    shape = tuple(sizes.get(size, size) for size in array.shape)
+    if not array.size:
+        return np.zeros(shape, array.dtype)
+    return np.array(array[tuple(slice(size) for size in shape)])
+
+
+def _renumbered(array: Array, sizes: Mapping[int, int], limit: int | None) -> Array:
+    if array.dtype not in (np.int32, np.int64):
+        return array
+    result = array.copy()
+    if limit:
+        result = np.where((array >= limit) & (array < max(sizes)), array % limit, array)
+    for size, small in sizes.items():
+        if size and array.size <= 8:
+            result = np.where(array == size, small, result)
+    return np.asarray(result, array.dtype)

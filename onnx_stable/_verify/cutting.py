@@ -1,0 +1,244 @@
+"""Cuts a change out of both graphs, as two small models with the same inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+
+import onnx
+from onnx import helper, numpy_helper
+
+from onnx_stable._verify.difference import Change, Comparison, Value
+from onnx_stable._verify.judge.evaluator import MOVEMENT, SHAPE_ONLY
+from onnx_stable._verify.judge.operators import OPERATORS
+from onnx_stable._verify.program import Array, Program, Step
+from onnx_stable._verify.runtime import declare, model_like
+
+OUTPUT = "out"
+
+_CHEAP = (OPERATORS.keys() | MOVEMENT | SHAPE_ONLY | {"Not", "And", "Or", "ConstantOfShape"}) - {
+    "MatMul",
+    "Gemm",
+    "Einsum",
+}
+EXPONENTIAL = frozenset({"Exp", "Sigmoid", "Softmax"})
+# Their results cannot be just any number, and a rewrite may rely on that.
+_RESTRICTING = EXPONENTIAL | {
+    *("Abs", "Relu", "Clip", "Min", "Max", "Pow", "Sqrt", "Tanh", "Softplus", "LogSoftmax"),
+    *("Cosh", "HardSigmoid", "Where", "Cast", "ReduceMax", "ReduceL1", "ReduceL2"),
+    *("ReduceSumSquare", "ReduceLogSumExp", "Expand"),
+}
+_NEAR, _FAR = 32, 400  # how many values a search for related inputs may visit
+_UPSTREAM_DEPTH = 6
+
+
+@dataclass(frozen=True)
+class Cone:
+    """One side of a cut: the values that it computes, and those that it is given."""
+
+    root: Value
+    inside: tuple[Value, ...]
+    given: tuple[Value, ...]
+
+    @property
+    def steps(self) -> list[Step]:
+        return list(dict.fromkeys(value.step for value in self.inside if value.step))
+
+
+@dataclass(frozen=True)
+class Cut:
+    old: Cone
+    new: Cone
+    inputs: tuple[Value, ...]  # in the original; input i of both models is named in{i}
+
+    def model(self, cone: Cone, program: Program, samples: list[Array]) -> onnx.ModelProto:
+        """Names are replaced by numbers, so that sites which are alike give equal models."""
+        slots = {value.number: f"in{at}" for at, value in enumerate(self.inputs)}
+        names = _Names()
+        graph = onnx.GraphProto(name="site")
+        graph.input.extend(declare(f"in{at}", sample) for at, sample in enumerate(samples))
+        for value in cone.given:
+            if value.constant is None:
+                names[value.name] = slots[value.number]
+            elif value.name not in names:
+                array = program.array(value.constant)
+                graph.initializer.append(numpy_helper.from_array(array, names[value.name]))
+        if cone.inside:
+            names[cone.root.name] = OUTPUT
+        else:
+            graph.node.append(helper.make_node("Identity", [names[cone.root.name]], [OUTPUT]))
+        for step in cone.steps:
+            graph.node.append(step.node)
+            # Another output of this node may also be among the inputs.
+            made = {name: f"{names[name]}_again" for name in step.outputs if names.is_input(name)}
+            _rename(graph.node[-1], names, made, program)
+        graph.output.add(name=OUTPUT)
+        return model_like(program, graph)
+
+
+class _Names(dict[str, str]):
+    def __missing__(self, name: str) -> str:
+        self[name] = name and f"v{len(self)}"
+        return self[name]
+
+    def is_input(self, name: str) -> bool:
+        return self.get(name, "").startswith("in")
+
+
+def _rename(node: onnx.NodeProto, names: _Names, made: dict[str, str], program: Program) -> None:
+    node.input[:] = [names[name] for name in node.input]
+    node.output[:] = [made.get(name) or names[name] for name in node.output]
+    for described in ("name", "doc_string", "metadata_props"):
+        node.ClearField(described)
+    if node.domain == "ai.onnx":
+        node.domain = ""
+    for attribute in node.attribute:
+        graph = attribute.g
+        for tensor in (*graph.initializer, *([attribute.t] if attribute.HasField("t") else [])):
+            name = names[tensor.name] if attribute.HasField("g") else ""
+            tensor.CopyFrom(numpy_helper.from_array(program.array(tensor), name))
+        if attribute.HasField("g"):
+            graph.name = attribute.name
+            graph.ClearField("value_info")
+            for value in (*graph.input, *graph.output):
+                value.name = names[value.name]
+                if value.type.HasField("tensor_type"):
+                    for dimension in value.type.tensor_type.shape.dim:
+                        dimension.Clear()  # the site is also run at other sizes
+            for inner in graph.node:
+                _rename(inner, names, {}, program)
+
+
+class Cutter:
+    """Makes the cuts around one change."""
+
+    def __init__(self, comparison: Comparison, change: Change) -> None:
+        self._comparison, self._change = comparison, change
+        self._opened = {change.old.number, change.new.number}  # shared, yet computed inside
+        self.tight = self._closed()
+
+        # A rewrite may be right only because of how the site's inputs are related, or because of
+        # the range they lie in. These cuts take in the nodes that make it so.
+        self._open(self._between(self.tight, lambda *_: True, _NEAR, _CHEAP))
+        related = self._closed()
+        self._open(self._upstream(related, _RESTRICTING))
+        self.wider = list(dict.fromkeys((self.tight, related, self._closed())))[1:]
+
+    @property
+    def cuts(self) -> list[Cut]:
+        return [self.tight, *self.wider]
+
+    def _open(self, values: Iterable[Value]) -> bool:
+        count = len(self._opened)
+        self._opened |= {value.number for value in values}
+        return len(self._opened) > count
+
+    def _closed(self) -> Cut:
+        """Where one side reads x and the other reads p = f(x), f has to be part of the site."""
+        while True:
+            cut = self._cut()
+            both = {v.number for v in cut.old.given} & {v.number for v in cut.new.given}
+
+            def needed(later: Value, earlier: Value, both: set[int] = both) -> bool:
+                return later.fixed or not {later.number, earlier.number} <= both
+
+            if not self._open(self._between(cut, needed, _FAR, None)):
+                return cut
+
+    def _cut(self) -> Cut:
+        old, new = self._cone(self._change.old), self._cone(self._change.new)
+        given = (value for value in (*old.given, *new.given) if value.constant is None)
+        originals = {value.number: value for value in reversed(old.given)}
+        inputs = {
+            value.number: originals.get(value.number)
+            or self._comparison.old_by_number.get(value.number, value)
+            for value in given
+        }
+        return Cut(old, new, tuple(inputs.values()))
+
+    def _cone(self, root: Value) -> Cone:
+        inside, given = [], []
+        seen, waiting = {root}, [root]
+        while waiting:
+            value = waiting.pop()
+            shared = value.number in self._comparison.shared and value.number not in self._opened
+            if value.step is None or (shared and not self._is_constant(value)):
+                given.append(value)
+                continue
+            inside.append(value)
+            fresh = [operand for operand in value.operands.values() if operand not in seen]
+            seen.update(fresh)
+            waiting += fresh
+        inside.sort(key=lambda value: value.position)
+        return Cone(root, tuple(inside), tuple(given))
+
+    def _is_constant(self, value: Value) -> bool:
+        """A constant behind an Identity."""
+        while value.op == "Identity":
+            (value,) = value.operands.values()
+        return value.constant is not None
+
+    def _between(
+        self,
+        cut: Cut,
+        wanted: Callable[[Value, Value], bool],
+        budget: int,
+        through: Collection[str] | None,
+    ) -> list[Value]:
+        """The values on paths that lead from one of the cut's inputs to another."""
+        ends = {value.number: value for value in (*cut.old.given, *cut.new.given)}
+        found = []
+        for start in cut.inputs:
+            # Any two values may well share a constant; only for a fixed value does that matter.
+            goals = {
+                number
+                for number, end in ends.items()
+                if number != start.number
+                and (end.constant is None or start.fixed)
+                and wanted(start, end)
+            }
+            if not goals:
+                continue
+            visited = _nearest_ancestors(start, budget, through, ends.keys() - {start.number})
+            for value in sorted(visited, key=lambda value: value.position):
+                # A shape says nothing of the values, but of another input's size it does.
+                reads_values = value.op not in SHAPE_ONLY or start.fixed
+                if reads_values and any(v.number in goals for v in value.operands.values()):
+                    goals.add(value.number)
+                    found.append(value)
+        return found
+
+    def _upstream(self, cut: Cut, sought: Collection[str]) -> list[Value]:
+        """The cheap nodes that lead from a sought operator, or from a square, to an input."""
+        found: set[Value] = set()
+        paths: list[tuple[Value, ...]] = [(value,) for value in cut.inputs if not value.fixed]
+        for _ in range(_UPSTREAM_DEPTH):
+            paths = [path for path in paths if path[-1].op in _CHEAP][:_NEAR]
+            for path in paths:
+                squares = path[-1].op == "Mul" and len(path[-1].operands) == 1
+                if path[-1].op in sought or (squares and "Pow" in sought):
+                    found.update(path)
+            paths = [
+                (*path, operand)
+                for path in paths
+                for operand in path[-1].operands.values()
+                if not operand.fixed
+            ]
+        return list(found)
+
+
+def _nearest_ancestors(
+    start: Value, budget: int, through: Collection[str] | None, stops: Collection[int]
+) -> list[Value]:
+    def passable(value: Value) -> bool:
+        return value.step is not None and (through is None or value.op in through)
+
+    found = [start] if passable(start) else []
+    seen = {start}
+    for value in found:  # grows as it goes: a breadth-first search
+        if len(found) >= budget:
+            break
+        fresh = [operand for operand in value.operands.values() if operand not in seen]
+        seen.update(fresh)
+        found += [v for v in fresh if passable(v) and v.number not in stops]
+    return found

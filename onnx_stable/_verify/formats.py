@@ -1,0 +1,60 @@
+"""The floating-point types, and the accuracy asked of each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from onnx_stable._verify.program import Array
+
+
+@dataclass(frozen=True)
+class Format:
+    dtype: np.dtype[Any]
+    tolerance: float  # relative
+
+    @cached_property
+    def _limits(self) -> Any:
+        limits_of: Any = ml_dtypes.finfo
+        return limits_of(self.dtype)
+
+    @property
+    def roundoff(self) -> float:
+        return float(self._limits.eps) / 2
+
+    @property
+    def largest(self) -> float:
+        return float(self._limits.max)
+
+    @property
+    def smallest_normal(self) -> float:
+        return float(self._limits.smallest_normal)
+
+    @property
+    def exponents(self) -> range:
+        """Every power of two that the type holds, subnormal ones included."""
+        return range(self._limits.minexp - self._limits.nmant, self._limits.maxexp)
+
+    @property
+    def is_half(self) -> bool:
+        return self.dtype.itemsize == 2
+
+    def round(self, values: Array) -> Array:
+        """The nearest values of this type; finite ones stay finite."""
+        inside = np.clip(values, -self.largest, self.largest)
+        return np.asarray(np.where(np.isfinite(values), inside, values).astype(self.dtype))
+
+
+BFLOAT16 = Format(np.dtype(ml_dtypes.bfloat16), 2e-2)
+FLOAT16 = Format(np.dtype(np.float16), 2e-3)
+FLOAT32 = Format(np.dtype(np.float32), 1e-5)
+FLOAT64 = Format(np.dtype(np.float64), 1e-12)
+FORMATS = {form.dtype: form for form in (BFLOAT16, FLOAT16, FLOAT32, FLOAT64)}
+
+
+def is_float(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype in FORMATS

@@ -1,0 +1,240 @@
+"""Evaluates a site on exact numbers, at whatever precision is in force."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx
+from flint import arb
+from onnx import helper
+
+from onnx_stable._verify.formats import FLOAT32, Format, is_float
+from onnx_stable._verify.interpreter import Interpreter, RunError, Scope
+from onnx_stable._verify.judge import reals
+from onnx_stable._verify.judge.operators import OPERATORS, ROUNDING_FREE, SUMMING, Call, Doubt
+from onnx_stable._verify.judge.tensors import MOST_VALUES, Exact, TooLarge, pooled
+from onnx_stable._verify.program import Block, Program, Step
+from onnx_stable._verify.runtime import Runtime, Stepper, is_random
+
+# These only move values about, so onnxruntime can run them on the places in place of the values.
+MOVEMENT = frozenset(
+    {
+        *("Identity", "Dropout", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"),
+        *("Expand", "Tile", "Concat", "Split", "Slice", "Pad", "Trilu", "Where", "Compress"),
+        *("Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND"),
+        *("DepthToSpace", "SpaceToDepth", "ReverseSequence", "CenterCropPad"),
+    }
+)
+SHAPE_ONLY = frozenset({"Shape", "Size", "EyeLike"})
+# For these, floating-point behaviour is the definition.
+_AS_RUN = frozenset({"QuantizeLinear", "DequantizeLinear", "Range", "OneHot", "NonZero"})
+
+
+def lift(value: Any) -> Any:
+    return Exact.of(value) if is_float(value) else value
+
+
+def shaken(x: Exact, size: float, random: np.random.Generator) -> Exact:
+    """Each value times 1 + d, with d of either sign and between half the size and all of it."""
+    draws = random.uniform(-0.5, 0.5, len(x.table))
+    shifts = (size * (draws + np.copysign(0.5, draws))).tolist()
+    table = [
+        value + value * arb(shift) if isinstance(value, arb) else value
+        for value, shift in zip(x.table, shifts, strict=True)
+    ]
+    return replace(x, table=table)
+
+
+class Evaluator(Interpreter):
+    most_iterations = 2_000
+
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self.doubt = Doubt()
+        self.forms: set[Format] = set()  # every type in which the site stores a value
+        self.work = 0  # values computed since this was last reset
+        # When set, each node's result is disturbed by this share of its type's rounding error.
+        self.noise: tuple[float, np.random.Generator] | None = None
+        self._stepper = Stepper(program, Runtime())
+        self._constants: dict[tuple[Block, str], Any] = {}
+        self._bodies: dict[Step, Block] = {}
+
+    def constant(self, block: Block, name: str) -> Any:
+        if (block, name) not in self._constants:
+            self._constants[block, name] = lift(self._stepper.constant(block, name))
+        return self._constants[block, name]
+
+    def bound(self, scope: Scope, name: str, value: Any) -> None:
+        if isinstance(value, Exact):
+            self.forms.add(value.form)
+            self.work += len(value.table)
+            if self.work > 4 * MOST_VALUES:
+                raise TooLarge
+
+    def stack(self, items: list[Any], axis: int) -> Any:
+        if not isinstance(items[0], Exact):
+            return super().stack(items, axis)
+        pool, places = pooled(items)
+        return pool.moved(np.stack(places, axis))
+
+    def unstack(self, value: Any, axis: int) -> list[Any]:
+        if not isinstance(value, Exact):
+            return super().unstack(value, axis)
+        return [value.moved(places) for places in super().unstack(value.places, axis)]
+
+    def apply(self, step: Step, arguments: list[Any], scope: Scope) -> Sequence[Any]:
+        if step.op == "Identity":
+            return arguments
+        if is_random(step.node) and not (step.op == "Dropout" and _is_idle(arguments)):
+            raise RunError(f"the {step.op} node {step.label} is random")
+        exact = [value for value in arguments if isinstance(value, Exact)]
+        if step.op in self.program.functions:
+            return self._call(step, arguments, scope)
+        if step.op in OPERATORS and (exact or step.op == "Cast"):
+            return self._compute(step, arguments)
+        if step.op in MOVEMENT and exact:
+            return self._move(step, arguments, exact, scope)
+        if not exact or step.op in SHAPE_ONLY | _AS_RUN:
+            lowered = [_lowered(v) if isinstance(v, Exact) else v for v in arguments]
+            return [lift(result) for result in self._stepper.apply(step, lowered, scope)]
+        return self._call(step, arguments, scope)
+
+    def _compute(self, step: Step, arguments: list[Any]) -> list[Any]:
+        call = Call(arguments, step.attributes, self.program.opset, self.doubt)
+        try:
+            results = OPERATORS[step.op](call)
+        except (ValueError, IndexError) as error:
+            raise RunError(f"{step.op} node {step.label}: {error}") from None
+        results = results if isinstance(results, list) else [results]
+        if self.noise and isinstance(results[0], Exact):
+            share, random = self.noise
+            if size := _rounding_error(step, arguments[0], results[0]):
+                results[0] = shaken(results[0], share * size, random)
+        return results
+
+    def _move(
+        self, step: Step, arguments: list[Any], exact: list[Exact], scope: Scope
+    ) -> list[Any]:
+        if step.op == "Dropout":
+            return [arguments[0], np.ones(arguments[0].shape, bool)]
+        reduction = step.attributes.get("reduction", "none")
+        if reduction != "none":
+            return [self._scatter_reduced(step, arguments, reduction, scope)]
+        if step.op == "Pad" and step.attributes.get("value"):
+            raise RunError("the judge has no Pad by a value other than 0 before opset 11")
+        pool, places = pooled(exact)
+        if step.op == "Where":
+            return [pool.moved(np.where(arguments[0], *places))]
+        stand_ins = (part.astype(np.float32) for part in places)
+        given = [next(stand_ins) if isinstance(v, Exact) else v for v in arguments]
+        return [
+            None if result is None else pool.moved(result.astype(np.int64))
+            for result in self._stepper.apply(step, given, scope)
+        ]
+
+    def _scatter_reduced(
+        self, step: Step, arguments: list[Any], reduction: str, scope: Scope
+    ) -> Exact:
+        """The matching Gather tells which element each update is aimed at."""
+        data, indices, updates = arguments
+        if data.places.size + updates.places.size > MOST_VALUES:
+            raise TooLarge
+        axis = {"axis": step.attributes["axis"]} if "axis" in step.attributes else {}
+        gather = helper.make_node(step.op.replace("Scatter", "Gather"), ["a", "b"], ["c"], **axis)
+        numbers = np.arange(data.places.size).reshape(data.shape)
+        (targets,) = self._stepper.apply(Step(gather), [numbers, indices], scope)
+        joins = {"add": reals.add, "mul": reals.multiply, "max": reals.maximum}
+        join = joins.get(reduction, reals.minimum)
+        table = [data.table[place] for place in data.places.flat]
+        for target, place in zip(targets.flat, updates.places.flat, strict=True):
+            table[target] = join(table[target], updates.table[place])
+        return Exact(table, numbers, data.form)
+
+    def _call(self, step: Step, arguments: list[Any], scope: Scope) -> list[Any]:
+        if step not in self._bodies:
+            self._bodies[step] = _bound_body(step, *self._definition(step, arguments))
+        body = self._bodies[step]
+        given = arguments + [None] * (len(body.inputs) - len(arguments))
+        return self.run_block(body, dict(zip(body.inputs, given, strict=False)), {}, scope)
+
+    def _definition(
+        self, step: Step, arguments: list[Any]
+    ) -> tuple[onnx.FunctionProto, dict[str, onnx.AttributeProto]]:
+        """The model's function of this name, or else the one by which ONNX defines the operator."""
+        if step.op in self.program.functions:
+            function = self.program.functions[step.op]
+            return function, {attribute.name: attribute for attribute in function.attribute_proto}
+        unknown = RunError(f"the judge does not know the operator {step.op}")
+        if not onnx.defs.has(step.op, self.program.opset):
+            raise unknown
+        schema: Any = onnx.defs.get_schema(step.op, self.program.opset)
+        if schema.has_context_dependent_function:
+            types = [_type_proto(value).SerializeToString() for value in arguments]
+            text = schema.get_context_dependent_function(step.node.SerializeToString(), types)
+            function = onnx.FunctionProto.FromString(text)
+        elif schema.has_function:
+            function = schema.function_body
+        else:
+            raise unknown
+        defaults = {name: entry.default_value for name, entry in schema.attributes.items()}
+        return function, {name: value for name, value in defaults.items() if value.type}
+
+
+def _bound_body(
+    step: Step, function: onnx.FunctionProto, defaults: Mapping[str, onnx.AttributeProto]
+) -> Block:
+    given = {**defaults, **{attribute.name: attribute for attribute in step.node.attribute}}
+    graph = helper.make_graph(
+        function.node,
+        function.name,
+        [onnx.ValueInfoProto(name=name) for name in function.input],
+        [onnx.ValueInfoProto(name=name) for name in function.output],
+    )
+    nodes = list(graph.node)
+    while nodes:
+        node = nodes.pop()
+        for attribute in list(node.attribute):
+            name, reference = attribute.name, attribute.ref_attr_name
+            if reference in given:
+                attribute.CopyFrom(given[reference])
+                attribute.name = name
+            elif reference:
+                node.attribute.remove(attribute)
+            else:
+                nodes += attribute.g.node
+    return Block(graph)
+
+
+def _rounding_error(step: Step, first: Any, result: Exact) -> float:
+    """The relative error with which a sound kernel would give this result."""
+    if step.op in ROUNDING_FREE:
+        return 0.0
+    if step.op in ("Cast", "CastLike"):
+        narrows = isinstance(first, Exact) and first.form.roundoff < result.form.roundoff
+        return result.form.roundoff if narrows else 0.0
+    if step.op in SUMMING:
+        terms = max((*first.shape, first.places.size // max(result.places.size, 1)))
+        accumulator = min(result.form.roundoff, FLOAT32.roundoff)
+        return result.form.roundoff + math.sqrt(terms) * accumulator
+    return result.form.roundoff
+
+
+def _is_idle(dropout_arguments: list[Any]) -> bool:
+    _, ratio, training = dropout_arguments
+    return not training.item() or (ratio is not None and not _lowered(ratio).any())
+
+
+def _lowered(x: Exact) -> Any:
+    values = x.spread([reals.enclose(value)[0] for value in x.table], float)
+    return x.form.round(values)
+
+
+def _type_proto(value: Any) -> onnx.TypeProto:
+    if value is None:
+        return onnx.TypeProto()
+    dtype = value.form.dtype if isinstance(value, Exact) else value.dtype
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), value.shape)

@@ -1,0 +1,130 @@
+"""What a verification found."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from onnx_stable._verify.program import Array
+
+Verdict = Literal["passed", "failed", "not judged"]
+
+
+@dataclass(frozen=True)
+class Point:
+    """One element of a site's output, with the input elements that it depends on."""
+
+    inputs: dict[str, list[float]]
+    true: float
+    before: float
+    after: float
+    kind: str  # of input, such as "masked rows"
+    partial: bool = False  # the inputs are too many to list, so these are the least and greatest
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """How one version of a site did, over the judged points."""
+
+    non_finite: int = 0  # NaN or infinite, where the true value is not
+    inaccurate: int = 0  # finite, and outside the tolerance
+    worst_error: float = 0.0  # among the finite results
+
+
+@dataclass(frozen=True)
+class Curve:
+    """Error against input, for plotting. A wrongly non-finite result has an infinite error."""
+
+    inputs: Array
+    before: Array
+    after: Array
+    label: str
+
+
+@dataclass(frozen=True)
+class Node:
+    op: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Occurrence:
+    """A place where the site stands, and what it gave there on the whole model's inputs."""
+
+    output: str
+    scope: str
+    non_finite_before: int | None = None  # None if those inputs do not reach it
+    non_finite_after: int | None = None
+    largest_difference: float | None = None
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: Verdict
+    reason: str = ""
+    failure: Point | None = None
+    breaks_at: Point | None = None  # the mildest input at which the original is wrong
+    element_type: str = ""
+    tolerance: float = 0.0
+    relative: bool = True  # False: errors are absolute where the true value is below 1
+    judged: int = 0
+    unsettled: int = 0
+    undefined: int = 0
+    before: Accuracy = Accuracy()
+    after: Accuracy = Accuracy()
+    notes: tuple[str, ...] = ()
+    curve: Curve | None = field(default=None, repr=False, compare=False)
+    differs_plainly: bool = False  # the two sides disagree even on ordinary values
+
+
+@dataclass(frozen=True)
+class SiteResult:
+    """A changed site, or several that are identical."""
+
+    occurrences: tuple[Occurrence, ...]
+    rule: str  # as the new nodes record it; empty for an edit from elsewhere
+    before: str
+    after: str
+    nodes_before: tuple[Node, ...]
+    nodes_after: tuple[Node, ...]
+    judgement: Judgement
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.judgement.verdict
+
+
+@dataclass(frozen=True)
+class OutputComparison:
+    name: str
+    elements: int
+    non_finite_before: int
+    non_finite_after: int
+    largest_difference: float  # where both are finite
+
+
+@dataclass(frozen=True)
+class ModelRun:
+    """Both whole models on the same inputs."""
+
+    inputs: str  # where they came from
+    outputs: tuple[OutputComparison, ...] = ()
+    failures: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Verification:
+    """The result of `verify`. Its truth value is `passed`."""
+
+    sites: tuple[SiteResult, ...]
+    model: ModelRun
+    provider: str
+
+    @property
+    def passed(self) -> bool:
+        return not self.model.failures and all(site.verdict == "passed" for site in self.sites)
+
+    def __bool__(self) -> bool:
+        return self.passed

@@ -1,0 +1,184 @@
+"""Judges one cut site: drives it through the trials, and explains the outcome."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from onnx_stable._verify.bench import Bench, RewrittenFails
+from onnx_stable._verify.interpreter import RunError
+from onnx_stable._verify.judge.tensors import MOST_ELEMENTS, TooLarge
+from onnx_stable._verify.program import Array
+from onnx_stable._verify.results import Judgement, Point
+from onnx_stable._verify.scoring import MENDS_NONE, Score, Spot
+from onnx_stable._verify.trials import ORDINARY, Trial
+
+MOST_TRIALS = 600
+_ELEMENT_BUDGET = 3_000_000  # over all the trials at one set of shapes
+_CONFIRMING_TRIALS = 11  # at the site's own shapes, after the rest at reduced ones
+_MOST_LISTED = 128  # input elements searched for those that an output element depends on
+_ENOUGH_FAULTS = 24
+MODEL_INPUTS = "the whole model's inputs"
+
+
+class _Mismatch(Exception):
+    """The two sides do not even give the same shape and type."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the models around a site tell about it."""
+
+    names: Mapping[str, str]  # of its inputs, in the original
+    observed: bool  # its samples are what the whole model computed, and make a trial too
+    has_new_weights: bool
+    batch: int | None  # the size of the model's first axis in the samples, if that is dynamic
+
+
+class SiteJudge:
+    def __init__(self, bench: Bench, context: Context, tick: Callable[[], None]) -> None:
+        self._bench, self._context, self._tick = bench, context, tick
+        self._score = Score(bench.is_elementwise)
+        self._bench_of: dict[tuple[tuple[int, ...], ...], Bench] = {}
+        self._notes: list[str] = []
+
+    def judge(self) -> Judgement:
+        try:
+            with np.errstate(all="ignore"):
+                return self._judgement(self._drive_all())
+        except _Mismatch as error:
+            return Judgement("failed", str(error), differs_plainly=True)
+        except RewrittenFails as error:
+            return Judgement("failed", f"the new form does not run: {error}")
+        except RunError as error:
+            return Judgement("not judged", str(error))
+
+    def _drive_all(self) -> Bench:
+        own = self._bench
+        reduced = own.reduced()
+        main = reduced or own
+        if main.size > MOST_ELEMENTS:
+            raise TooLarge
+        self._drive(main, itertools.islice(main.trials(), _affordable(main, MOST_TRIALS)))
+        if not main.original_loads:
+            self._notes.append(
+                "onnxruntime cannot run the original as it stands; its figures come from running "
+                "it node by node, with NumPy for what is missing"
+            )
+        if not self._score.faults:
+            self._compare_empty()
+        try:
+            if reduced and own.size > MOST_ELEMENTS:
+                raise TooLarge
+            if reduced:
+                count = _affordable(own, _CONFIRMING_TRIALS)
+                self._drive(own, itertools.islice(own.trials(), count))
+        except TooLarge:
+            if self._context.has_new_weights:  # the reduced site holds only a corner of them
+                raise
+            self._notes.append("judged at reduced shapes only: its own are too large")
+        if self._context.observed and own.size <= 1 << 18:
+            try:
+                self._drive(own, [Trial(MODEL_INPUTS, dict(own.samples), own.driven)])
+            except TooLarge:
+                self._notes.append("too large to judge on the whole model's own values as well")
+        return main
+
+    def _drive(self, bench: Bench, trials: Iterable[Trial]) -> None:
+        for trial in trials:
+            if self._differs_plainly or len(self._score.faults) >= _ENOUGH_FAULTS:
+                return  # nothing more is to be learnt
+            truth = bench.judge.truth(trial.feeds)
+            runs = bench.run(trial.feeds)
+            _require_alike(runs.values())
+            if truth.values.shape != next(iter(runs.values()))[0].shape:
+                if trial.kind == ORDINARY:
+                    raise RunError("onnxruntime and the judge disagree on the original's shape")
+                continue  # the shape depends on the values, as after NonZero
+            self._bench_of[_shapes(trial)] = bench
+            self._score.add(bench.judge, trial, bench.driven, truth, runs)
+            self._tick()
+
+    def _compare_empty(self) -> None:
+        """If the original accepts an empty batch, the new form has to."""
+        bench, batch = self._bench, self._context.batch
+        if batch is None or any(batch in shape[1:] for shape in bench.shapes):
+            return
+        if any(bench.samples[name].shape[:1] != (batch,) for name in bench.driven):
+            return
+        try:
+            _require_alike(bench.run(bench.emptied(batch)).values())
+        except (RewrittenFails, _Mismatch) as error:
+            raise type(error)(f"{error} (on an empty batch)") from None
+        except RunError:
+            return
+
+    @property
+    def _differs_plainly(self) -> bool:
+        return any(fault.spot.trial.kind == ORDINARY for fault in self._score.faults)
+
+    def _judgement(self, bench: Bench) -> Judgement:
+        score = self._score
+        if not score.judged:
+            return Judgement("not judged", "the true value settled at none of the points")
+        form = bench.judge.coarsest
+        before, after = score.accuracies()
+        shown = [self._context.names[name] for name in bench.driven]
+        single = bench.is_elementwise and len(shown) == 1
+        judgement = Judgement(
+            "passed",
+            breaks_at=self._point(score.breaks_at) if score.breaks_at else None,
+            element_type=form.dtype.name,
+            tolerance=form.tolerance,
+            relative=score.is_relative,
+            judged=score.judged,
+            unsettled=score.unsettled,
+            undefined=score.undefined,
+            before=before,
+            after=after,
+            notes=tuple(self._notes),
+            curve=score.curve(shown[0] if single else "most extreme input"),
+        )
+        if not (fault := score.fault()):
+            return judgement
+        return replace(
+            judgement,
+            verdict="failed",
+            reason=f"{fault.reason} ({fault.run})" if fault.run else fault.reason,
+            failure=self._point(fault.spot),
+            differs_plainly=self._differs_plainly and fault.reason != MENDS_NONE,
+        )
+
+    def _point(self, spot: Spot) -> Point:
+        bench, feeds = self._bench_of[_shapes(spot.trial)], spot.trial.feeds
+        partial = any(feeds[name].size > _MOST_LISTED for name in bench.driven)
+        inputs = {}
+        for name in bench.driven:
+            values = feeds[name].astype(np.float64).ravel()
+            if partial:
+                chosen = [values.min(), values.max()]
+            else:
+                chosen = list(values[bench.judge.sources(feeds, name, spot.at)])
+            if chosen:
+                inputs[self._context.names[name]] = [float(value) for value in chosen]
+        return Point(inputs, spot.true, spot.before, spot.after, spot.trial.kind, partial)
+
+
+def _shapes(trial: Trial) -> tuple[tuple[int, ...], ...]:
+    return tuple(value.shape for value in trial.feeds.values())
+
+
+def _affordable(bench: Bench, wanted: int) -> int:
+    return min(wanted, max(_ELEMENT_BUDGET // max(bench.size, 1), 4))
+
+
+def _require_alike(results: Iterable[tuple[Array, Array]]) -> None:
+    for before, after in results:
+        if (before.dtype, before.shape) != (after.dtype, after.shape):
+            raise _Mismatch(
+                f"the new form gives {after.dtype}{list(after.shape)} where the original gives "
+                f"{before.dtype}{list(before.shape)}"
+            )
