@@ -25,13 +25,19 @@ class Rewritten(NamedTuple):
 def rewrite_source(
     original: Source, mode: str, enable: Iterable[str], disable: Iterable[str]
 ) -> Rewritten:
-    outcome = _engine.rewrite_model(
-        original.model,
-        mode=mode,
-        enable=_names(enable),
-        disable=_names(disable),
-        read_tensor=original.read_tensor,
-    )
+    try:
+        outcome = _engine.rewrite_model(
+            original.model,
+            mode=mode,
+            enable=_names(enable),
+            disable=_names(disable),
+            read_tensor=original.read_tensor,
+        )
+    except UnicodeDecodeError as error:  # protobuf reads such a name, but will not write it
+        raise InputError(
+            f"the name {error.object[:60]!r} is not UTF-8, which ONNX requires; export the model "
+            "again, or rename that value"
+        ) from None
     warnings = [*original.warnings, *outcome.warnings]
     return Rewritten(original.edited(outcome.model), outcome.sites, outcome.skipped, warnings)
 

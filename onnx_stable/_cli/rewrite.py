@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnx_stable._cli import output
+from onnx_stable._cli import output, verify
 from onnx_stable._cli.output import count, line
 from onnx_stable._errors import InputError
 from onnx_stable._records import Site, Skipped
@@ -148,9 +148,7 @@ def _process(job: _Job, args: argparse.Namespace) -> None:
         original, args.mode, args.enable, args.disable
     )
     if args.verify:
-        from onnx_stable import _verify
-
-        job.verification = _verify.verify(original, source)
+        job.verification = verify.verify_with_progress(original, source)
         if not job.verification.passed:
             job.status = "unverified"
             return
@@ -170,8 +168,6 @@ def _show(job: _Job) -> None:
     for skipped in job.skipped:
         _show_site(skipped, ("left alone", "yellow"), "reason", skipped.reason)
     if job.verification is not None:
-        from onnx_stable._cli import verify
-
         verify.show(job.verification)
     if job.is_written:
         line("  output: ", (job.target, "bold"))
@@ -201,11 +197,7 @@ def _sum_up(jobs: list[_Job], totals: dict[str, int]) -> None:
 
 
 def _to_json(job: _Job) -> dict[str, object]:
-    verification = None
-    if job.verification is not None:
-        from onnx_stable._cli import verify
-
-        verification = verify.to_json(job.verification)
+    verification = None if job.verification is None else verify.to_json(job.verification)
     return {
         "model": job.model,
         "output": job.target if job.is_written else None,

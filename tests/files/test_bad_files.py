@@ -197,6 +197,12 @@ def test_a_value_that_nothing_produces(tmp_path):
     assert_refused(write(model_of(naive_nodes("ghost", "y")), tmp_path / "m.onnx"), "ghost")
 
 
+def test_a_name_that_is_not_utf_8(tmp_path):
+    model = model_of([helper.make_node("Neg", ["x"], ["naive"]), *naive_nodes("naive", "y")])
+    (tmp_path / "m.onnx").write_bytes(model.SerializeToString().replace(b"naive", b"na\xefve"))
+    assert_refused(tmp_path / "m.onnx", "not UTF-8")
+
+
 def calling(calls):
     """A model that calls the first of these functions, each of which calls those it lists."""
     opsets = [helper.make_opsetid("", 17), helper.make_opsetid("local", 1)]
