@@ -198,7 +198,7 @@ def test_a_value_that_nothing_produces(tmp_path):
 
 
 def test_a_name_that_is_not_utf_8(tmp_path):
-    model = model_of([helper.make_node("Neg", ["x"], ["naive"]), *naive_nodes("naive", "y")])
+    model = model_of([helper.make_node("Erf", ["x"], ["naive"]), *naive_nodes("naive", "y")])
     (tmp_path / "m.onnx").write_bytes(model.SerializeToString().replace(b"naive", b"na\xefve"))
     assert_refused(tmp_path / "m.onnx", "not UTF-8")
 
