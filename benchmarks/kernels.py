@@ -152,7 +152,9 @@ class Benchmark:
                 ulps = []
                 if op == "LogSoftmax":
                     truth = true_log_softmax(tensor)
-                    ulps = [worst_ulp(y, truth) for y in (custom.output, runtime.output, out.numpy())]
+                    ulps = [
+                        worst_ulp(y, truth) for y in (custom.output, runtime.output, out.numpy())
+                    ]
                     self.at_most(f"LogSoftmax on {label(shape)}, ULP", ulps[0], 16)
                 yield [
                     f"{op} {label(shape)}",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import os
-import weakref
 from importlib import resources
 from pathlib import Path
 from types import ModuleType
@@ -16,9 +15,6 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 _LIBRARY = "libonnx_stable_ops.so"
-
-# onnxruntime refuses a second registration on the same options.
-_registered: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def library_path() -> Path:
@@ -62,9 +58,7 @@ def session(
     """
     runtime = import_onnxruntime()
     options = runtime.SessionOptions() if sess_options is None else sess_options
-    if options not in _registered:
-        options.register_custom_ops_library(str(library_path()))
-        _registered.add(options)
+    options.register_custom_ops_library(str(library_path()))
     if isinstance(model, os.PathLike):
         model = os.fspath(model)
     elif hasattr(model, "SerializeToString"):
@@ -80,7 +74,7 @@ def build_info() -> dict[str, str]:
     except InputError as error:
         return {"library": str(error)}
     except OSError as error:
-        return {"library": f"does not load ({error}): reinstall onnx-stable on this machine"}
+        return {"library": str(path), "problem": f"does not load ({error}): reinstall it"}
 
     def ask(name: str) -> str:
         return str(ctypes.CFUNCTYPE(ctypes.c_char_p)((name, library))().decode())

@@ -70,7 +70,8 @@ struct Product {
 };
 
 Product product_of(const Shape& first, const Shape& second) {
-  if (first.empty() || second.empty()) reject(first, second, "cannot be multiplied: one is a scalar");
+  if (first.empty() || second.empty())
+    reject(first, second, "cannot be multiplied: one is a scalar");
   const Shape a = first.size() == 1 ? Shape{1, first[0]} : first;
   const Shape b = second.size() == 1 ? Shape{second[0], 1} : second;
   if (!may_be_equal(a.back(), b[b.size() - 2])) {

@@ -62,7 +62,7 @@ struct Problem {
   Op op;
   Type type;
   const void* input[3];
-  void* output[2];  // null where the model does not use one of two outputs
+  void* output[2];  // null where it is empty, or the node leaves it out
 
   // Elementwise ops: the elements. Row ops: the rows. Matrix products: the batch, with offsets
   // into A and B counted in matrices.

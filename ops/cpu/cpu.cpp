@@ -50,7 +50,8 @@ const InstructionSet* usable_instruction_sets() {
 
 const InstructionSet& best_instruction_set() { return *usable_instruction_sets(); }
 
-void run_tasks(const Pool& pool, int64_t tasks, void (*task)(const void*, int64_t), const void* data) {
+void run_tasks(const Pool& pool, int64_t tasks, void (*task)(const void*, int64_t),
+               const void* data) {
   if (!pool.run || tasks <= 1) {
     for (int64_t i = 0; i < tasks; ++i) task(data, i);
     return;

@@ -13,7 +13,8 @@ struct Pool {
 };
 
 // Calls task(data, i) for each i, and throws std::bad_alloc if any of them did.
-void run_tasks(const Pool& pool, int64_t tasks, void (*task)(const void*, int64_t), const void* data);
+void run_tasks(const Pool& pool, int64_t tasks, void (*task)(const void*, int64_t),
+               const void* data);
 
 // kernels.cpp, compiled for one instruction set. The problem must have an output that is not empty.
 // Work is divided by shape alone, so the result has the same bits for any number of threads.

@@ -6,12 +6,33 @@
 namespace onnx_stable {
 namespace {
 
+template <class Function, class = void>
+constexpr bool kHasQuickForm = false;
+template <class Function>
+constexpr bool kHasQuickForm<Function, std::void_t<decltype(Function::quick_limit)>> = true;
+
 // `count` is a multiple of the vector width.
 template <class Function, class C>
 OS_NOINLINE void map_vectors(const C* a, const C* b, C* out, int64_t count) {
   using V = Vec<C>;
-  for (int64_t i = 0; i < count; i += V::width) {
-    Function::apply(V::load(a + i), V::load(b + i)).store(out + i);
+  if constexpr (kHasQuickForm<Function>) {
+    const V limit(Function::quick_limit);
+    V widest(0);
+    for (int64_t i = 0; i < count; i += V::width) {
+      widest = larger(magnitude(V::load(b + i)), widest);
+      Function::quick(V::load(a + i), V::load(b + i)).store(out + i);
+    }
+    if (!any(widest > limit)) return;
+    // Only the elements past the limit are replaced, so none depends on its neighbours.
+    for (int64_t i = 0; i < count; i += V::width) {
+      const V x = V::load(b + i);
+      select(magnitude(x) > limit, Function::apply(V::load(a + i), x), V::load(out + i))
+          .store(out + i);
+    }
+  } else {
+    for (int64_t i = 0; i < count; i += V::width) {
+      Function::apply(V::load(a + i), V::load(b + i)).store(out + i);
+    }
   }
 }
 

@@ -53,8 +53,8 @@ OS_NOINLINE void multiply_strip(MatrixView<C> x, int64_t rows, const C* panel, i
 
 // out = x @ y. The rows of `out` have room for a whole number of vectors.
 template <class C>
-void multiply(MatrixView<C> x, MatrixView<C> y, int64_t rows, int64_t depth, int64_t columns, C* out,
-              int64_t out_stride) {
+void multiply(MatrixView<C> x, MatrixView<C> y, int64_t rows, int64_t depth, int64_t columns,
+              C* out, int64_t out_stride) {
   constexpr int64_t width = Vec<C>::width;
   alignas(64) C panel[kSliceDepth * width];
   for (int64_t k = 0; k < depth; k += kSliceDepth) {

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "cpu/multiply.h"
-#include "cpu/tiles.h"
+#include "cpu/passes.h"
+#include "cpu/tasks.h"
+#include "cpu/transfer.h"
 #include "math/products.h"
 
 namespace onnx_stable {
@@ -85,7 +87,7 @@ class ProductBlock {
     for (int64_t k = 0; k < depth_; k += kSliceDepth) {
       const int64_t slice = least(kSliceDepth, depth_ - k);
       const C* line = fetch(0, a_ + i * depth_ + k, slice, line_);
-      peak = larger(peak, largest_key<Row>(line, line, width, divide_up(slice, width)));
+      peak = larger(peak, largest_key<Row, C>({line, line, width, divide_up(slice, width)}));
     }
     row_shifts_.get()[i] = shift_for(V(largest_lane(peak)));
   }
@@ -131,7 +133,7 @@ class ProductBlock {
       C room[kMaxColumns];
       for (int64_t k = 0; k < depth_; ++k) {
         const C* line = fetch(1, b_ + k * problem_.n, columns_, room);
-        transpose(line, 0, 1, columns_, columns + k, padded_depth_);
+        for (int64_t c = 0; c < columns_; ++c) columns[c * padded_depth_ + k] = line[c];
       }
       for (int64_t c = 0; c < columns_; ++c) {
         fill(columns + c * padded_depth_, depth_, padded_depth_, kHidden);
@@ -153,8 +155,8 @@ class ProductBlock {
     const C top = largest_lane(peak);
     if (top == kHidden) return top + sum_of_lanes(any_nan);  // masks make many such entries
     const typename Row::Frame frame = Row::frame(V(top));
-    typename Row::Sums sums;
-    sum_pairwise<Row>(frame, pairs, pairs, width, padded_depth_ / width, sums);
+    const auto sums =
+        sum_terms<Row, C>(frame, {pairs, pairs, width, padded_depth_ / width}, Lookahead{});
     return Row::finish(frame, {{V(sum_of_lanes(sums[0])), V(sum_of_lanes(sums[1]))}})[0].lane(0);
   }
 
@@ -178,7 +180,8 @@ void run_product(const Problem& problem, const Pool& pool) {
   // Every block takes the exponentials of its columns anew, so blocks are tall unless few.
   const int64_t tallest = problem.kept.count * across * divide_up(problem.m, 384) < 8 ? 96 : 384;
   const int64_t down = divide_up(problem.m, tallest), rows = divide_up(problem.m, down);
-  const int64_t work = (rows + least(problem.n, columns)) * problem.k + rows * least(problem.n, columns);
+  const int64_t work =
+      (rows + least(problem.n, columns)) * problem.k + rows * least(problem.n, columns);
   const int64_t blocks = problem.kept.count * down * across;
   for_ranges(pool, blocks, items_per_task(work), [&](int64_t begin, int64_t end) {
     ProductBlock<C> block(problem, rows);

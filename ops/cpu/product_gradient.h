@@ -40,7 +40,8 @@ class ProductGradient {
     for_ranges(pool_, problem_.m, kBlock, [&](int64_t i, int64_t end) { take_ratios(i, end); });
     for (int side = 0; side < 2; ++side) {
       if (!problem_.output[side]) continue;
-      for_ranges(pool_, lines_[side], kBlock, [&](int64_t i, int64_t end) { pass_back(side, i, end); });
+      for_ranges(pool_, lines_[side], kBlock,
+                 [&](int64_t i, int64_t end) { pass_back(side, i, end); });
     }
   }
 
@@ -70,7 +71,7 @@ class ProductGradient {
       double staged[kBlock];
       for (int64_t k = 0; k < depth; ++k) {
         read(problem_.type, problem_.input[2], base + k * problem_.n + begin, end - begin, staged);
-        transpose(staged, 0, 1, end - begin, line(1, begin) + k, stride_);
+        for (int64_t j = begin; j < end; ++j) line(1, j)[k] = staged[j - begin];
       }
     }
     for (int64_t i = begin; i < end; ++i) {
@@ -90,15 +91,16 @@ class ProductGradient {
     entry.peak = largest_of(
         [&](int64_t k) { return pair_offset(V::load(a + k), V::load(b + k), V(entry.top)); });
     V sum(0);
-    for (int64_t k = 0; k < stride_; k += width) sum = sum + entry.share(V::load(a + k), V::load(b + k));
+    for (int64_t k = 0; k < stride_; k += width)
+      sum = sum + entry.share(V::load(a + k), V::load(b + k));
     entry.scale = g / sum_of_lanes(sum);
     return entry;
   }
 
   void take_ratios(int64_t begin, int64_t end) const {
     const int64_t n = problem_.n;
-    multiply<double>({terms_[0] + begin * stride_, stride_, 1}, {terms_[1], 1, stride_}, end - begin,
-                     problem_.k, n, ratios_ + begin * ratio_stride_, ratio_stride_);
+    multiply<double>({terms_[0] + begin * stride_, stride_, 1}, {terms_[1], 1, stride_},
+                     end - begin, problem_.k, n, ratios_ + begin * ratio_stride_, ratio_stride_);
     Scratch<double> upstream(n);
     double* g = upstream.get();
     for (int64_t i = begin; i < end; ++i) {
@@ -138,23 +140,26 @@ class ProductGradient {
       const MatrixView<double> ratios =
           side == 0 ? MatrixView<double>{ratios_ + begin * ratio_stride_, ratio_stride_, 1}
                     : MatrixView<double>{ratios_ + begin, 1, ratio_stride_};
-      multiply<double>(ratios, {terms_[1 - side], stride_, 1}, count, others, depth, gradients, stride_);
+      multiply<double>(ratios, {terms_[1 - side], stride_, 1}, count, others, depth, gradients,
+                       stride_);
       const double* terms = terms_[side] + begin * stride_;
       for (int64_t at = 0; at < count * stride_; at += width) {
         (V::load(gradients + at) * V::load(terms + at)).store(gradients + at);
       }
-      for (int64_t i = 0; i < count; ++i) add_hard_entries(side, begin + i, gradients + i * stride_);
+      for (int64_t i = 0; i < count; ++i)
+        add_hard_entries(side, begin + i, gradients + i * stride_);
     }
 
     const int64_t base = matrix_ * lines_[side] * depth;
     if (side == 0) {
       for (int64_t i = 0; i < count; ++i) {
-        write(problem_.type, gradients + i * stride_, depth, problem_.output[0], base + (begin + i) * depth);
+        write(problem_.type, gradients + i * stride_, depth, problem_.output[0],
+              base + (begin + i) * depth);
       }
     } else {
       double staged[kBlock];
       for (int64_t k = 0; k < depth; ++k) {
-        transpose(gradients + k, stride_, count, 1, staged, 0);
+        for (int64_t j = 0; j < count; ++j) staged[j] = gradients[j * stride_ + k];
         write(problem_.type, staged, count, problem_.output[1], base + k * problem_.n + begin);
       }
     }

@@ -1,7 +1,8 @@
 // Runs the steps of a row op (math/rows.h) over tiles.
 #pragma once
 
-#include "cpu/tiles.h"
+#include "cpu/across_tile.h"
+#include "cpu/along_tile.h"
 
 namespace onnx_stable {
 namespace {
@@ -71,7 +72,7 @@ class RowRunner {
           frames[g] = Row::frame(Row::has_peak ? tile.peak(g) : V(0));
         }
         for (int64_t g = 0; g < groups; ++g) sums[g] = tile.sums(g, frames[g]);
-        for (int64_t g = 0; g < groups; ++g) results[g] = finish_rows<Row, C>(frames[g], sums[g]);
+        for (int64_t g = 0; g < groups; ++g) results[g] = Row::finish(frames[g], sums[g]);
         if constexpr (Row::emits) {
           tile.emit(results);
         } else {
@@ -89,7 +90,9 @@ class RowRunner {
     V* const peaks = peak_memory.get();
     Sums* const sums = sum_memory.get();
     Result* const results = result_memory.get();
-    const auto slot = [&](int64_t t, int64_t span, int64_t g) { return (t * groups_ + g) * spans_ + span; };
+    const auto slot = [&](int64_t t, int64_t span, int64_t g) {
+      return (t * groups_ + g) * spans_ + span;
+    };
     const auto frame_of = [&](int64_t t, int64_t g) {
       return Row::frame(Row::has_peak ? peaks[slot(t, 0, g)] : V(0));
     };
@@ -117,7 +120,8 @@ class RowRunner {
         for (int64_t g = 0; g < groups_in(place_of(first + t, 0)); ++g) {
           auto* part = parts + slot(t, 0, g);
           for (int64_t gap = 1; gap < spans_; gap *= 2) {
-            for (int64_t i = 0; i + gap < spans_; i += 2 * gap) part[i] = merge(part[i], part[i + gap]);
+            for (int64_t i = 0; i + gap < spans_; i += 2 * gap)
+              part[i] = merge(part[i], part[i + gap]);
           }
         }
       }

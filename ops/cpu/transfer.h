@@ -25,7 +25,9 @@ OS_INLINE Register<float> widen_register(Halves halves) {
   }
   const auto wide = __builtin_convertvector(halves, Register<uint32_t>);
   const Vec<uint32_t> bits(wide, wide);
-  return (Stored == Type::Float16 ? from_float16<Vec<float>>(bits) : from_bfloat16<Vec<float>>(bits)).low;
+  return (Stored == Type::Float16 ? from_float16<Vec<float>>(bits)
+                                  : from_bfloat16<Vec<float>>(bits))
+      .low;
 }
 
 template <Type Stored>
@@ -40,7 +42,8 @@ OS_INLINE Halves narrow_register(Register<float> values) {
 #endif
   }
   const Vec<float> x(values, values);
-  return __builtin_convertvector((Stored == Type::Float16 ? to_float16(x) : to_bfloat16(x)).low, Halves);
+  return __builtin_convertvector((Stored == Type::Float16 ? to_float16(x) : to_bfloat16(x)).low,
+                                 Halves);
 }
 
 // Applies `convert` to whole registers, and to a padded copy of what is left.
@@ -199,7 +202,8 @@ OS_NOINLINE void read(Type type, const void* tensor, const Stretch& stretch, C* 
 
 template <class C>
 OS_NOINLINE void write(Type type, const C* from, const Stretch& stretch, void* tensor) {
-  if (stretch.is_contiguous()) return write(type, from, stretch.count, tensor, stretch.first_offset());
+  if (stretch.is_contiguous())
+    return write(type, from, stretch.count, tensor, stretch.first_offset());
   if (is_stored_as<C>(type)) return scatter(from, stretch, static_cast<C*>(tensor));
   uint16_t staged[kStagedElements];
   for (int64_t done = 0; done < stretch.count; done += kStagedElements) {
@@ -218,15 +222,6 @@ OS_INLINE bool is_direct(Type type, const Stretch& stretch) {
 template <class C>
 OS_INLINE void fill(C* to, int64_t begin, int64_t end, C value) {
   for (int64_t i = begin; i < end; ++i) to[i] = value;
-}
-
-// to[j][i] = from[i][j]
-template <class C>
-OS_NOINLINE void transpose(const C* from, int64_t from_stride, int64_t rows, int64_t columns, C* to,
-                           int64_t to_stride) {
-  for (int64_t i = 0; i < rows; ++i) {
-    for (int64_t j = 0; j < columns; ++j) to[j * to_stride + i] = from[i * from_stride + j];
-  }
 }
 
 }  // namespace

@@ -39,6 +39,18 @@ struct VectorOf {
 template <class T, int Bytes = kRegisterBytes>
 using Register = typename VectorOf<T, Bytes>::type;
 
+template <class T>
+OS_INLINE Register<T> load_register(const T* from) {
+  Register<T> value;
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+OS_INLINE void store_register(Register<T> value, T* to) {
+  memcpy(to, &value, sizeof value);
+}
+
 // Two registers, so that two chains of dependent instructions are always in flight.
 template <class T>
 struct Vec {
@@ -51,23 +63,31 @@ struct Vec {
   Register<T> low, high;
 
   Vec() = default;
+  // Spelled out, because GCC copies a plain struct 16 bytes at a time and stalls on reading it
+  // back.
+  OS_INLINE Vec(const Vec& other) : low(other.low), high(other.high) {}
+  OS_INLINE Vec& operator=(const Vec& other) {
+    low = other.low;
+    high = other.high;
+    return *this;
+  }
   OS_INLINE Vec(Register<T> first, Register<T> second) : low(first), high(second) {}
   OS_INLINE explicit Vec(T value) : low(value - Register<T>{}), high(low) {}
 
   static OS_INLINE Vec load(const T* from) {
-    Register<T> first, second;
-    memcpy(&first, from, sizeof first);
-    memcpy(&second, from + half, sizeof second);
-    return {first, second};
+    return {load_register(from), load_register(from + half)};
   }
 
   OS_INLINE void store(T* to) const {
-    const Register<T> first = low, second = high;
-    memcpy(to, &first, sizeof first);
-    memcpy(to + half, &second, sizeof second);
+    store_register(low, to);
+    store_register(high, to + half);
   }
 
-  OS_INLINE T lane(int64_t i) const { return i < half ? low[i] : high[i - half]; }
+  OS_INLINE T lane(int64_t i) const {
+    T value;
+    memcpy(&value, reinterpret_cast<const char*>(this) + i * sizeof(T), sizeof value);
+    return value;
+  }
 
   template <class U>
   OS_INLINE Vec<U> as() const {
@@ -78,10 +98,12 @@ struct Vec {
   OS_INLINE Vec operator<<(int bits) const { return {low << bits, high << bits}; }
   OS_INLINE Vec operator>>(int bits) const { return {low >> bits, high >> bits}; }
 
-#define OS_ARITHMETIC(op) \
-  OS_INLINE Vec operator op(const Vec& other) const { return {low op other.low, high op other.high}; }
-#define OS_COMPARISON(op)                                                                   \
-  OS_INLINE Mask operator op(const Vec& other) const {                                      \
+#define OS_ARITHMETIC(op)                             \
+  OS_INLINE Vec operator op(const Vec& other) const { \
+    return {low op other.low, high op other.high};    \
+  }
+#define OS_COMPARISON(op)                                                                  \
+  OS_INLINE Mask operator op(const Vec& other) const {                                     \
     return {(Register<Signed>)(low op other.low), (Register<Signed>)(high op other.high)}; \
   }
   OS_ARITHMETIC(+)
@@ -116,6 +138,12 @@ OS_INLINE Vec<T> select(const typename Vec<T>::Mask& mask, const Vec<T>& a, cons
   return {mask.low ? a.low : b.low, mask.high ? a.high : b.high};
 }
 
+#if defined(__FMA__) || defined(__aarch64__)
+constexpr bool kFused = true;
+#else
+constexpr bool kFused = false;
+#endif
+
 #if defined(__FMA__)
 #define OS_FUSED(a, b, c, x86, arm) OS_X86(x86)(a, b, c)
 #elif defined(__aarch64__)
@@ -137,8 +165,8 @@ OS_INLINE Vec<double> mul_add(const Vec<double>& a, const Vec<double>& b, const 
 
 #ifdef OS_X86
 // These instructions treat NaN as lane.h asks, but GCC does not find them from a select.
-#define OS_EXTREME(name, C, instruction)                                           \
-  OS_INLINE Vec<C> name(Vec<C> a, Vec<C> b) {                                      \
+#define OS_EXTREME(name, C, instruction)                                             \
+  OS_INLINE Vec<C> name(Vec<C> a, Vec<C> b) {                                        \
     return {OS_X86(instruction)(a.low, b.low), OS_X86(instruction)(a.high, b.high)}; \
   }
 OS_EXTREME(larger, float, max_ps)
@@ -148,20 +176,41 @@ OS_EXTREME(smaller, double, min_pd)
 #undef OS_EXTREME
 #endif
 
-// Lanes First, First + 2, ... of a followed by b.
-template <int First, class T, int... I>
-OS_INLINE Register<T> alternate(Register<T> a, Register<T> b, std::integer_sequence<int, I...>) {
+template <class T>
+OS_INLINE bool any(const Vec<T>& mask) {
+  const auto words = (Register<uint64_t>)(mask.low | mask.high);
+  uint64_t all = 0;
+  for (int i = 0; i < kRegisterBytes / 8; ++i) all |= words[i];
+  return all != 0;
+}
+
+// Lane i of the result is lane Pattern::source(i) of a followed by b.
+template <class Pattern, class T, int... I>
+OS_INLINE Register<T> shuffle(Register<T> a, Register<T> b, std::integer_sequence<int, I...>) {
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, (First + 2 * I)...);
+  return __builtin_shufflevector(a, b, Pattern::source(I, sizeof...(I))...);
 #else
-  return __builtin_shuffle(a, b, Register<typename Vec<T>::Signed>{(First + 2 * I)...});
+  using Indices = Register<typename Vec<T>::Signed>;
+  constexpr Indices indices = {Pattern::source(I, sizeof...(I))...};
+  return __builtin_shuffle(a, b, indices);
 #endif
 }
 
+template <class Pattern, class T>
+OS_INLINE Register<T> shuffle(Register<T> a, Register<T> b) {
+  return shuffle<Pattern, T>(a, b, std::make_integer_sequence<int, Vec<T>::half>());
+}
+
+template <int First>
+struct EveryOther {
+  static constexpr int source(int i, int) { return First + 2 * i; }
+};
+
+// Lanes First, First + 2, ... of a followed by b.
 template <int First, class T>
 OS_INLINE Vec<T> alternate(const Vec<T>& a, const Vec<T>& b) {
-  constexpr std::make_integer_sequence<int, Vec<T>::half> lanes;
-  return {alternate<First, T>(a.low, a.high, lanes), alternate<First, T>(b.low, b.high, lanes)};
+  return {shuffle<EveryOther<First>, T>(a.low, a.high),
+          shuffle<EveryOther<First>, T>(b.low, b.high)};
 }
 
 // The lanes from `first` on.
@@ -194,6 +243,7 @@ template <class C>
 struct Lane<Vec<C>> {
   using Real = C;
   using Bits = Vec<typename Vec<C>::Unsigned>;
+  static constexpr bool fused = kFused;
 };
 
 }  // namespace onnx_stable

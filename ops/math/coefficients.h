@@ -14,7 +14,7 @@ OS_INLINE V exp_remainder(V x) {
     return polynomial(x, 0x1.fffffep-2f, 0x1.5554aep-3f, 0x1.555722p-5f,
                       0x1.1228ccp-7f, 0x1.6b6536p-10f);
   } else {
-    // Adds a relative error of at most 3.1e-19.
+    // Adds a relative error of at most 3.0e-19.
     return polynomial(x, 0x1.000000p-1, 0x1.5555555555559p-3, 0x1.555555555554cp-5,
                       0x1.111111110f655p-7, 0x1.6c16c16c1b324p-10, 0x1.a01a01b00361cp-13,
                       0x1.a01a018b459a1p-16, 0x1.71ddf80fc3466p-19, 0x1.27e5197d81067p-22,
@@ -38,19 +38,37 @@ OS_INLINE V quick_exp_slope(V x) {
   }
 }
 
-// (2 atanh(s) / s - 2) / x for x = s^2 <= 1 / 9.
+// (log(1 + e) - e) / e^2 for 0 <= e = x + 5 / 8 <= 1.
+template <class V>
+OS_INLINE V log1p_remainder(V x) {
+  if constexpr (sizeof(Real<V>) == 4) {
+    // Adds a relative error of at most 1.5e-08.
+    return polynomial(x, -0x1.6daba0p-2f, 0x1.43cc54p-3f, -0x1.394e14p-4f,
+                      0x1.3e9edep-5f, -0x1.4f6bcap-6f, 0x1.66aad4p-7f,
+                      -0x1.6942a2p-8f, 0x1.d5ab3cp-9f, -0x1.bfbbf8p-9f);
+  } else {
+    // Adds a relative error of at most 7.5e-18.
+    return polynomial(x, -0x1.6dab9ec546927p-2, 0x1.43cc56a7ac07ep-3, -0x1.3950210113a54p-4,
+                      0x1.3e9cdc750b156p-5, -0x1.4e957472fab20p-6, 0x1.6764e858cd440p-7,
+                      -0x1.889a28af544b8p-8, 0x1.b2840ff28cc7ep-9, -0x1.e5f2d2c17ee3dp-10,
+                      0x1.1210c18904f23p-10, -0x1.375996eec3120p-11, 0x1.63cb99461038fp-12,
+                      -0x1.9887ad0c18a36p-13, 0x1.d95e13b7e970bp-14, -0x1.13cf25f32a8b9p-14,
+                      0x1.284a59e07a216p-15, -0x1.6436e4a4bd320p-16, 0x1.71a6f4e8eb18bp-16,
+                      -0x1.b3d5d2dc54191p-19, -0x1.275ed51463c39p-17, -0x1.1d8fb17dab9ffp-16);
+  }
+}
+
+// (2 atanh(s) / s - 2) / x for x = s^2 <= 1 / 25.
 template <class V>
 OS_INLINE V atanh_remainder(V x) {
   if constexpr (sizeof(Real<V>) == 4) {
-    // Adds a relative error of at most 4.6e-09.
-    return polynomial(x, 0x1.555500p-1f, 0x1.99d28ap-2f, 0x1.1eb580p-2f,
-                      0x1.1efad6p-2f);
+    // Adds a relative error of at most 2.9e-09.
+    return polynomial(x, 0x1.5555b6p-1f, 0x1.992984p-2f, 0x1.37004cp-2f);
   } else {
-    // Adds a relative error of at most 1.4e-18.
-    return polynomial(x, 0x1.5555555555534p-1, 0x1.99999999a0972p-2, 0x1.249249207ea54p-2,
-                      0x1.c71c742224a3fp-3, 0x1.745cb34ec3bd2p-3, 0x1.3b1de8cda1ed1p-3,
-                      0x1.1067236fbd6e7p-3, 0x1.efe1a39d12f62p-4, 0x1.558a6a66a65a5p-4,
-                      0x1.5c9b21451c870p-3);
+    // Adds a relative error of at most 1.4e-19.
+    return polynomial(x, 0x1.555555555554fp-1, 0x1.999999999c17ap-2, 0x1.24924921e43bep-2,
+                      0x1.c71c748fd5465p-3, 0x1.745c4ad462f64p-3, 0x1.3b35c20aebe42p-3,
+                      0x1.0dcb7aeb98bf2p-3, 0x1.1b8270dff046ep-3);
   }
 }
 

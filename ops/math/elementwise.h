@@ -5,11 +5,22 @@
 
 namespace onnx_stable {
 
-// log(1 + exp(x)) for x <= 0.
+// log(1 + exp(x)) for x <= 0. The polynomial is centred where its rounding would cost the most.
 template <class V>
 OS_INLINE V softplus_of_negative(V x) {
-  const V e = split_exp(x).value();
-  return e - log1p_shortfall(e);
+  using F = FormatOf<V>;
+  // exp(x) is formed 2^64 too large, so that a subnormal is rounded by a multiplication.
+  Reduced<V> parts = reduce(larger(V(-(F::bias + 64) * kLn2), x), V(F::rounder + F::bias + 64));
+  const V power = from_exponent_field<V>(parts.field), excess = small_expm1(parts.r);
+  const V scaled = mul_add(excess, power, power), e = scaled * V(0x1p-64);
+  const V remainder = log1p_remainder(e - V(0.625));
+  if constexpr (Lane<V>::fused) {
+    return mul_add(e * e, remainder, e);
+  } else {
+    // Makes up for the extra roundings by putting back what e lost, times about 1 / (1 + e).
+    const V lost = ((power - scaled) + excess * power) * V(0x1p-64);
+    return e + ((e * e) * remainder + lost * (V(1) - V(0.5) * e));
+  }
 }
 
 struct LogSigmoid {
@@ -70,6 +81,15 @@ struct LogAddExp {
 // g sigmoid(-x)
 struct LogSigmoidGrad {
   static constexpr int inputs = 2;
+
+  // g / (1 + exp(x)) as it stands takes half the operations, and serves for |x| below this.
+  static constexpr int quick_limit = 87;
+
+  template <class V>
+  static OS_INLINE V quick(V g, V x) {
+    const QuickExp<V> e = quick_exp(x, V(FormatOf<V>::rounder + FormatOf<V>::bias));
+    return g / mul_add(e.fraction, e.power, V(1));
+  }
 
   template <class V>
   static OS_INLINE V apply(V g, V x) {

@@ -50,6 +50,20 @@ OS_INLINE V small_expm1(V r) {
   return mul_add(r * r, exp_remainder(r), r);
 }
 
+// exp(x) 2^(offset - bias) = power * fraction in few operations, for a result in the normal range.
+// Within 3 ULP, and in float32 1 ULP more for each 22 in |x|, which cancels in a ratio.
+template <class V>
+struct QuickExp {
+  V power, fraction;
+};
+
+template <class V>
+OS_INLINE QuickExp<V> quick_exp(V x, V rounder) {
+  const Reduced<V> parts = reduce(x, rounder);
+  const V r = Lane<V>::fused && sizeof(Real<V>) == 4 ? mul_add(parts.n, V(-kLn2), x) : parts.r;
+  return {from_exponent_field<V>(parts.field), mul_add(r, quick_exp_slope(r), V(1))};
+}
+
 // exp(x) = first * second * (1 + excess). With the power of two in two factors, a product with
 // exp(x) can be right although exp(x) alone is out of range, and a subnormal is rounded once.
 template <class V>
@@ -70,7 +84,7 @@ OS_INLINE SplitExp<V> split_exp(V x) {
           small_expm1(parts.r)};
 }
 
-// f - log(1 + f) for -1/2 <= f <= 1, from log(1 + f) = 2 atanh(s) with s = f / (2 + f).
+// f - log(1 + f) for -1/4 <= f <= 1/2, from log(1 + f) = 2 atanh(s) with s = f / (2 + f).
 // Callers subtract it from the exact f, so that its own error counts for little.
 template <class V>
 OS_INLINE V log1p_shortfall(V f) {
@@ -135,10 +149,8 @@ struct Shift {
     return from_exponent_field<V>(parts.field) * (V(1) + small_expm1(parts.r));
   }
 
-  // The same, within 3 ULP rather than 1.
-  OS_INLINE V quick_term(V x) const {
-    const Reduced<V> parts = reduce(larger(floor, x - base), rounder);
-    return from_exponent_field<V>(parts.field) * mul_add(parts.r, quick_exp_slope(parts.r), V(1));
+  OS_INLINE QuickExp<V> quick_term(V x) const {
+    return quick_exp(larger(floor, x - base), rounder);
   }
 };
 

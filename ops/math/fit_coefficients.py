@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import mpmath as mp
 
-mp.mp.dps = 60
-GRID = 1500
+mp.mp.dps = 90
+GRID = 200
 
 
 @dataclass(frozen=True)
@@ -45,13 +45,22 @@ FITS = [
         11,
     ),
     Fit(
+        "log1p_remainder",
+        "(log(1 + e) - e) / e^2 for 0 <= e = x + 5 / 8 <= 1",
+        lambda x: (mp.log1p(x + 0.625) - (x + 0.625)) / (x + 0.625) ** 2,
+        lambda x: (x + 0.625) ** 2 / mp.log1p(x + 0.625),
+        (-0.625, 0.375),
+        9,
+        21,
+    ),
+    Fit(
         "atanh_remainder",
-        "(2 atanh(s) / s - 2) / x for x = s^2 <= 1 / 9",
+        "(2 atanh(s) / s - 2) / x for x = s^2 <= 1 / 25",
         lambda x: (2 * mp.atanh(mp.sqrt(x)) / mp.sqrt(x) - 2) / x,
         lambda x: x / 2,
-        (0, 0.1112),
-        4,
-        10,
+        (0, 0.0401),
+        3,
+        8,
     ),
 ]
 
@@ -60,7 +69,9 @@ def to_single(value: mp.mpf) -> float:
     return float(struct.unpack("f", struct.pack("f", float(value)))[0])
 
 
-def rounded_fit(fit: Fit, terms: int, rounded: Callable[[mp.mpf], float]) -> tuple[list[float], float]:
+def rounded_fit(
+    fit: Fit, terms: int, rounded: Callable[[mp.mpf], float]
+) -> tuple[list[float], float]:
     """Round one coefficient at a time and refit the rest, which absorb its rounding error.
 
     Weighted least squares on Chebyshev nodes comes within a small factor of the minimax error.

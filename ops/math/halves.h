@@ -26,7 +26,8 @@ OS_INLINE V from_float16(Bits<V> bits) {
   const V normal = from_bits(rebiased);
   const V subnormal = from_bits(rebiased + B(1 << 23)) - V(0x1p-14f);
   const V not_finite = from_bits(rebiased | B(0xff << 23));
-  const V value = select(normal < V(0x1p-14f), subnormal, select(normal < V(0x1p16f), normal, not_finite));
+  const V value =
+      select(normal < V(0x1p-14f), subnormal, select(normal < V(0x1p16f), normal, not_finite));
   return from_bits(to_bits(value) | ((bits & B(0x8000)) << 16));
 }
 

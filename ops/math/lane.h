@@ -55,12 +55,14 @@ template <>
 struct Lane<float> {
   using Real = float;
   using Bits = uint32_t;
+  static constexpr bool fused = true;  // whether mul_add rounds only once
 };
 
 template <>
 struct Lane<double> {
   using Real = double;
   using Bits = uint64_t;
+  static constexpr bool fused = true;
 };
 
 template <class V>

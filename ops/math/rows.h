@@ -29,6 +29,7 @@ struct RowSteps {
   using Frame = Tuple<V, 1>;
   using Sums = Tuple<V, 2>;
   using Result = Tuple<V, 2>;
+  static constexpr int usually_zero = -1;  // a part of the frame worth a loop that does without it
 
   static OS_INLINE V key(V a, V) { return a; }
   static OS_INLINE Frame frame(V peak) { return {{peak}}; }
@@ -42,6 +43,7 @@ template <class V>
 struct ExpSumSteps : RowSteps<V> {
   static constexpr int inputs = 1;
   static constexpr bool has_peak = true;
+  static constexpr int usually_zero = 1;
   static constexpr Real<V> padding = -FormatOf<V>::infinity;
   using Frame = Tuple<V, 4>;  // the peak and its Shift
   using Sums = Tuple<V, 2>;   // of all terms, and of those below the peak
@@ -51,21 +53,23 @@ struct ExpSumSteps : RowSteps<V> {
     return {{peak, shift.base, shift.floor, shift.rounder}};
   }
 
-  static OS_INLINE V term(const Frame& frame, V x) {
+  static OS_INLINE QuickExp<V> term(const Frame& frame, V x) {
     return Shift<V>{frame[1], frame[2], frame[3]}.quick_term(x);
   }
 
   static OS_INLINE void add(Sums& sums, const Frame& frame, V x, V) {
-    const V value = term(frame, x);
-    sums[0] = sums[0] + value;
-    sums[1] = sums[1] + select(x == frame[0], V(0), value);
+    const QuickExp<V> e = term(frame, x);
+    sums[0] = mul_add(e.fraction, e.power, sums[0]);
+    sums[1] = mul_add(select(x == frame[0], V(0), e.fraction), e.power, sums[1]);
   }
 
   // The row's log-sum-exp less its peak.
   static OS_INLINE V excess(const Frame& frame, const Sums& sums) {
-    const V top = term(frame, frame[0]);
-    // With a tie for the peak the second sum lacks a term, but then nothing cancels in the first.
-    const V others = select(sums[0] > V(1.875) * top, sums[0] - top, sums[1]) / top;
+    const QuickExp<V> e = term(frame, frame[0]);
+    const V top = e.fraction * e.power, rounder(FormatOf<V>::rounder);
+    // The two sums differ by the number of elements that tie for the peak.
+    const V ties = ((sums[0] - sums[1]) / top + rounder) - rounder;
+    const V others = sums[1] / top + (ties - V(1));
     // An infinite peak decides the result alone, unless the row holds a NaN.
     return select(is_finite(frame[0]) & is_finite(others), finite_log1p(others), sums[1] * V(0));
   }
@@ -100,8 +104,8 @@ struct WeightedLogSumExp : RowSteps<V> {
   static constexpr bool has_peak = true;
   static constexpr bool emits = false;
   static constexpr Real<V> padding = -F::infinity;
-  // The sum is 2^exponent (whole + rest) + not_finite. Near the peak a term is w + w expm1(x - peak)
-  // and `whole` takes the w, so that exp(a) - exp(b) stays accurate when a is close to b.
+  // The sum is 2^exponent (whole + rest) + not_finite. Near the peak a term is w + w expm1(x -
+  // peak) and `whole` takes the w, so that exp(a) - exp(b) stays accurate when a is close to b.
   enum { exponent, whole, rest, not_finite };
   using Sums = Tuple<V, 4>;
 
@@ -141,7 +145,8 @@ struct WeightedLogSumExp : RowSteps<V> {
     const V sum = sums[whole] + sums[rest];
     const V lost = addition_error(sums[whole], sums[rest], sum) / sum;
     // After cancellation the sum may be subnormal.
-    const V logarithm = scaled_log(magnitude(sum) * V(0x1p64), sums[exponent] - V(64), peak[0], lost);
+    const V logarithm =
+        scaled_log(magnitude(sum) * V(0x1p64), sums[exponent] - V(64), peak[0], lost);
     const auto ordinary = sums[not_finite] == V(0);
     const V total = select(ordinary, sum, sums[not_finite]);
     return {{select(ordinary, select(sum == V(0), V(-F::infinity), logarithm), magnitude(total)),

@@ -48,16 +48,22 @@ using TensorInfo = OrtTensorTypeAndShapeInfo;
   X(62, GetDimensions, Status, const TensorInfo*, int64_t*, size_t)                               \
   X(63, GetSymbolicDimensions, Status, const TensorInfo*, const char**, size_t)                   \
   X(65, GetTensorTypeAndShape, Status, const OrtValue*, TensorInfo**)                             \
+  X(85, KernelInfoGetAttribute_float, Status, const OrtKernelInfo*, const char*, float*)          \
   X(86, KernelInfoGetAttribute_int64, Status, const OrtKernelInfo*, const char*, int64_t*)        \
+  X(87, KernelInfoGetAttribute_string, Status, const OrtKernelInfo*, const char*, char*, size_t*) \
   X(89, KernelContext_GetOutputCount, Status, const OrtKernelContext*, size_t*)                   \
   X(90, KernelContext_GetInput, Status, const OrtKernelContext*, size_t, const OrtValue**)        \
   X(91, KernelContext_GetOutput, Status, OrtKernelContext*, size_t, const int64_t*, size_t,       \
     OrtValue**)                                                                                   \
   X(93, ReleaseStatus, void, OrtStatus*)                                                          \
   X(99, ReleaseTensorTypeAndShapeInfo, void, TensorInfo*)                                         \
+  X(130, AddSessionConfigEntry, Status, OrtSessionOptions*, const char*, const char*)             \
+  X(162, KernelInfoGetAttributeArray_float, Status, const OrtKernelInfo*, const char*, float*,    \
+    size_t*)                                                                                      \
   X(163, KernelInfoGetAttributeArray_int64, Status, const OrtKernelInfo*, const char*, int64_t*,  \
     size_t*)                                                                                      \
   X(193, KernelContext_GetGPUComputeStream, Status, const OrtKernelContext*, void**)              \
+  X(237, HasSessionConfigEntry, Status, const OrtSessionOptions*, const char*, int*)              \
   X(268, ShapeInferContext_GetInputTypeShape, Status, const OrtShapeInferContext*, size_t,        \
     TensorInfo**)                                                                                 \
   X(269, ShapeInferContext_GetAttribute, Status, const OrtShapeInferContext*, const char*,        \
@@ -72,10 +78,10 @@ using TensorInfo = OrtTensorTypeAndShapeInfo;
 struct Api {
   void (*table[275])();
 
-#define OS_DECLARE(position, name, Result, ...)                   \
-  using name##Type = Result (*)(__VA_ARGS__);                     \
-  template <class... Arguments>                                   \
-  Result name(Arguments... arguments) const {                     \
+#define OS_DECLARE(position, name, Result, ...)                         \
+  using name##Type = Result (*)(__VA_ARGS__);                           \
+  template <class... Arguments>                                         \
+  Result name(Arguments... arguments) const {                           \
     return reinterpret_cast<name##Type>(table[position])(arguments...); \
   }
   OS_ORT_FUNCTIONS(OS_DECLARE)

@@ -47,7 +47,13 @@ Status register_with(OrtSessionOptions* options, const ApiBase& base) {
     const std::lock_guard<std::mutex> lock(mutex);
     if (current_api.exchange(offered) != offered) domain = nullptr;  // the runtime was reloaded
     if (!domain) domain = make_domain();
-    return offered->AddCustomOpDomain(options, domain);
+    // Options that held the domain twice could never create a session, so they carry a mark.
+    constexpr const char* kMark = "onnx_stable.registered";
+    int marked = 0;
+    check(offered->HasSessionConfigEntry(options, kMark, &marked));
+    if (marked) return nullptr;
+    check(offered->AddCustomOpDomain(options, domain));
+    return offered->AddSessionConfigEntry(options, kMark, "1");
   } catch (const std::exception& error) {
     return offered->CreateStatus(kFail, error.what());
   }

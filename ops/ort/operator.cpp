@@ -1,5 +1,6 @@
 #include "ort/operator.h"
 
+#include <cstdio>
 #include <cstring>
 #include <stdexcept>
 #include <string>
@@ -37,25 +38,41 @@ Status guarded(const Operator& op, Body body) {
   }
 }
 
-// Only the message tells an attribute of the wrong type from an absent one.
-bool was_found(Status status, const char* name, const char* expected) {
-  const Owned<OrtStatus> owner(status);
-  if (status && !std::strstr(api().GetErrorMessage(status), "No attribute")) {
-    throw std::invalid_argument(std::string("attribute ") + name + " must be " + expected);
-  }
-  return !status;
+bool succeeded(Status status) { return !Owned<OrtStatus>(status); }
+
+[[noreturn]] void reject_attribute(const char* name, const char* expected) {
+  throw std::invalid_argument(std::string("attribute ") + name + " must be " + expected);
+}
+
+// onnxruntime shows an attribute of the wrong type as absent or as an empty list, so the other
+// types have to be tried.
+bool has_a_value(const OrtKernelInfo* info, const char* name) {
+  int64_t integer = 0;
+  float real = 0;
+  size_t characters = 0, integers = 0, reals = 0;
+  return succeeded(api().KernelInfoGetAttribute_int64(info, name, &integer)) ||
+         succeeded(api().KernelInfoGetAttribute_float(info, name, &real)) ||
+         succeeded(api().KernelInfoGetAttribute_string(info, name, nullptr, &characters)) ||
+         (succeeded(api().KernelInfoGetAttributeArray_int64(info, name, nullptr, &integers)) &&
+          integers > 0) ||
+         (succeeded(api().KernelInfoGetAttributeArray_float(info, name, nullptr, &reals)) &&
+          reals > 0);
 }
 
 int64_t read_int(const OrtKernelInfo* info, const char* name, int64_t fallback) {
   int64_t value = 0;
-  const Status status = api().KernelInfoGetAttribute_int64(info, name, &value);
-  return was_found(status, name, "an integer") ? value : fallback;
+  if (succeeded(api().KernelInfoGetAttribute_int64(info, name, &value))) return value;
+  if (has_a_value(info, name)) reject_attribute(name, "an integer");
+  return fallback;
 }
 
 std::vector<int64_t> read_ints(const OrtKernelInfo* info, const char* name) {
   size_t count = 0;
-  const Status status = api().KernelInfoGetAttributeArray_int64(info, name, nullptr, &count);
-  if (!was_found(status, name, "a list of integers") || count == 0) return {};
+  if (!succeeded(api().KernelInfoGetAttributeArray_int64(info, name, nullptr, &count)) ||
+      count == 0) {
+    if (has_a_value(info, name)) reject_attribute(name, "a list of integers");
+    return {};
+  }
   std::vector<int64_t> values(count);
   check(api().KernelInfoGetAttributeArray_int64(info, name, values.data(), &count));
   return values;
@@ -104,7 +121,8 @@ struct Kernel {
     check(api().KernelContext_GetOutputCount(context, &output_count));
     for (size_t i = 0; i < output_count && i < results.size(); ++i) {
       OrtValue* value = nullptr;
-      check(api().KernelContext_GetOutput(context, i, results[i].data(), results[i].size(), &value));
+      check(
+          api().KernelContext_GetOutput(context, i, results[i].data(), results[i].size(), &value));
       if (value && element_count(results[i]) > 0) outputs[i] = data_of(value);
     }
     if (!outputs[0] && !outputs[1]) return;
@@ -149,8 +167,8 @@ Operator::Operator(const Signature& op_signature, Type op_type, Provider op_prov
   GetInputTypeCount = [](const CustomOp* op) { return size_t(self(op).signature.inputs); };
   GetOutputTypeCount = [](const CustomOp* op) { return size_t(self(op).signature.outputs); };
   GetInputCharacteristic = [](const CustomOp*, size_t) { return kRequired; };
-  GetOutputCharacteristic = [](const CustomOp* op, size_t) {
-    return self(op).signature.outputs > 1 ? kOptional : kRequired;
+  GetOutputCharacteristic = [](const CustomOp*, size_t i) {
+    return i == 0 ? kRequired : kOptional;
   };
   GetInputMemoryType = [](const CustomOp*, size_t) { return kDefaultMemory; };
   GetVariadicInputMinArity = GetVariadicOutputMinArity = [](const CustomOp*) { return 1; };

@@ -34,7 +34,7 @@ struct Operator : CustomOp {
   Provider provider;
 };
 
-// Tells onnxruntime the output shapes, where they can be known.
+// Tells onnxruntime the shape of the first output, where it can be known.
 void infer_shapes(const Signature& signature, OrtShapeInferContext* context);
 
 }  // namespace onnx_stable::ort

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <stdexcept>
 #include <string>
 
 #include "ort/operator.h"
@@ -34,8 +35,8 @@ Shape named_shape_of(const TensorInfo* info, Names& names) {
   return shape;
 }
 
-std::vector<int64_t> read(const OrtShapeInferContext* context, const char* name,
-                          AttributeType type, std::vector<int64_t> fallback) {
+std::vector<int64_t> read(const OrtShapeInferContext* context, const char* name, AttributeType type,
+                          std::vector<int64_t> fallback) {
   const OrtOpAttr* attribute = nullptr;
   const Owned<OrtStatus> absent(api().ShapeInferContext_GetAttribute(context, name, &attribute));
   if (absent || !attribute) return fallback;
@@ -43,6 +44,7 @@ std::vector<int64_t> read(const OrtShapeInferContext* context, const char* name,
   size_t bytes = 0;
   check(api().ReadOpAttr(attribute, type, values.data(), values.size() * sizeof(int64_t), &bytes));
   values.resize(bytes / sizeof(int64_t));
+  if (values.empty()) throw std::invalid_argument("the attribute is empty or of another type");
   return values;
 }
 
@@ -52,8 +54,8 @@ Attributes read_attributes(Family family, const OrtShapeInferContext* context) {
   return {read(context, "axes", kInts, {}), read(context, "keepdims", kInt, {1}).at(0) != 0};
 }
 
-void set_output(OrtShapeInferContext* context, size_t index, ElementType type, Shape shape,
-                const Names& names) {
+void set_first_output(OrtShapeInferContext* context, ElementType type, Shape shape,
+                      const Names& names) {
   std::vector<const char*> symbols;
   for (int64_t& size : shape) {
     symbols.push_back(names.name_for(size));
@@ -65,7 +67,7 @@ void set_output(OrtShapeInferContext* context, size_t index, ElementType type, S
   check(api().SetTensorElementType(info, type));
   check(api().SetDimensions(info, shape.data(), shape.size()));
   check(api().SetSymbolicDimensions(info, symbols.data(), symbols.size()));
-  check(api().ShapeInferContext_SetOutputTypeShape(context, index, info));
+  check(api().ShapeInferContext_SetOutputTypeShape(context, size_t{0}, info));
 }
 
 }  // namespace
@@ -82,13 +84,13 @@ void infer_shapes(const Signature& signature, OrtShapeInferContext* context) {
     // The API shows an unknown rank as a scalar.
     if (inputs.back().empty()) return;
   }
-  const std::vector<Shape> outputs =
-      output_shapes(signature, read_attributes(signature.family, context), inputs);
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    // The API would record a dimension with neither size nor name as the size -1.
-    if (std::count(outputs[i].begin(), outputs[i].end(), kUnknownSize) > 0) continue;
-    set_output(context, i, type, outputs[i], names);
-  }
+  // Only the first output. The API does not say whether a node has a second, and onnxruntime 1.17
+  // crashes when told the shape of one that is left out.
+  const Shape output =
+      output_shapes(signature, read_attributes(signature.family, context), inputs)[0];
+  // The API would record a dimension with neither size nor name as the size -1.
+  if (std::count(output.begin(), output.end(), kUnknownSize) > 0) return;
+  set_first_output(context, type, output, names);
 }
 
 }  // namespace onnx_stable::ort

@@ -20,21 +20,26 @@ void add_elementwise(std::vector<Case>& cases) {
   for (Op op : {Op::LogSigmoid, Op::Softplus, Op::Log1p, Op::Expm1}) {
     for (const Shape& shape : {Shape{}, {3}, {64}, {2051}, {40009}}) cases.push_back({op, {shape}});
   }
-  const std::vector<Shape> pairs[] = {
-      {{2051}, {2051}},    {{}, {}},           {{1500}, {}},           {{1}, {1500}},
-      {{700, 3}, {3}},     {{5, 1}, {1, 301}}, {{2, 1, 5, 1}, {7, 1, 9}}, {{3, 2048}, {3, 1}},
-      {{33, 1024}, {1024}}};
+  const std::vector<Shape> pairs[] = {{{2051}, {2051}},
+                                      {{}, {}},
+                                      {{1500}, {}},
+                                      {{1}, {1500}},
+                                      {{700, 3}, {3}},
+                                      {{5, 1}, {1, 301}},
+                                      {{2, 1, 5, 1}, {7, 1, 9}},
+                                      {{3, 2048}, {3, 1}},
+                                      {{33, 1024}, {1024}}};
   for (Op op : {Op::LogAddExp, Op::LogSigmoidGrad, Op::SigmoidGrad}) {
     for (const auto& shapes : pairs) cases.push_back({op, shapes});
   }
 }
 
 void add_rows(std::vector<Case>& cases) {
-  std::vector<Layout> layouts = {
-      {{300, 10}, {1}},    {{2, 4099}, {1}},    {{3, 7, 40}, {1}},  {{2, 21, 320}, {1}},
-      {{5, 70, 3}, {1}},   {{40, 5, 2}, {-2}},  {{200, 70}, {0}},   {{9, 1, 4}, {1}},
-      {{513, 35}, {0}},    {{2100, 33}, {0}},   {{65539}, {0}},     {{2, 9000}, {1}},
-      {{65537, 2}, {0}}};
+  std::vector<Layout> layouts = {{{300, 10}, {1}},    {{2, 4099}, {1}},  {{3, 7, 40}, {1}},
+                                 {{2, 21, 320}, {1}}, {{5, 70, 3}, {1}}, {{40, 5, 2}, {-2}},
+                                 {{200, 70}, {0}},    {{9, 1, 4}, {1}},  {{513, 35}, {0}},
+                                 {{2100, 33}, {0}},   {{65539}, {0}},    {{2, 9000}, {1}},
+                                 {{65537, 2}, {0}}};
   for (int64_t length : {1, 2, 3, 4, 7, 8, 9, 16, 17, 31, 32, 33, 63, 64, 65, 256, 529, 1025}) {
     layouts.push_back({{length > 100 ? 5 : 37, length}, {-1}});
   }
@@ -56,8 +61,9 @@ void add_rows(std::vector<Case>& cases) {
     cases.push_back({Op::LogSumExp, {shape}, {axes}});
     cases.push_back({Op::WeightedLogSumExp, {shape, shape}, {axes}});
   }
-  const std::vector<Shape> weighted[] = {{{40, 70}, {70}}, {{40, 70}, {40, 1}}, {{70}, {40, 70}},
-                                         {{40, 1}, {5}},   {{7, 9}, {}},        {{3, 1, 50}, {4, 1}}};
+  const std::vector<Shape> weighted[] = {{{40, 70}, {70}}, {{40, 70}, {40, 1}},
+                                         {{70}, {40, 70}}, {{40, 1}, {5}},
+                                         {{7, 9}, {}},     {{3, 1, 50}, {4, 1}}};
   for (const auto& shapes : weighted) {
     for (const std::vector<int64_t>& axes : {Shape{0}, {-1}, {}}) {
       cases.push_back({Op::WeightedLogSumExp, shapes, {axes}});
@@ -69,10 +75,9 @@ void add_products(std::vector<Case>& cases) {
   const std::vector<Shape> forward_only[] = {{{5}, {5}}, {{20}, {3, 20, 7}}, {{2, 9, 33}, {33}}};
   for (const auto& shapes : forward_only) cases.push_back({Op::LogMatMulExp, shapes});
   const std::vector<Shape> pairs[] = {
-      {{1, 1}, {1, 1}},       {{7, 2}, {2, 19}},           {{13, 32}, {32, 32}},
-      {{3, 4, 5}, {5, 6}},    {{2, 1, 3, 4}, {5, 4, 2}},   {{4, 0}, {0, 3}},
-      {{7, 530}, {530, 3}},   {{2, 3}, {3, 270}},          {{101, 3}, {2, 3, 67}},
-      {{3, 70}, {70, 2}},     {{0, 3}, {3, 4}},            {{2, 3}, {3, 0}}};
+      {{1, 1}, {1, 1}},          {{7, 2}, {2, 19}},  {{13, 32}, {32, 32}}, {{3, 4, 5}, {5, 6}},
+      {{2, 1, 3, 4}, {5, 4, 2}}, {{4, 0}, {0, 3}},   {{7, 530}, {530, 3}}, {{2, 3}, {3, 270}},
+      {{101, 3}, {2, 3, 67}},    {{3, 70}, {70, 2}}, {{0, 3}, {3, 4}},     {{2, 3}, {3, 0}}};
   for (const auto& shapes : pairs) {
     cases.push_back({Op::LogMatMulExp, shapes});
     const Shape result = output_shapes(cases.back().signature(), {}, shapes)[0];
@@ -145,7 +150,8 @@ int check_all(const std::vector<Runner>& runners, int argc, char** argv) {
     for (const Values& input : values) inputs.push_back(encode(test.type, input));
     for (const Runner& runner : runners) {
       std::vector<Bytes> outputs;  // filled with a finite value that no op returns
-      for (const auto& truth : truths) outputs.emplace_back(truth.size() * size_of(test.type), 0x5b);
+      for (const auto& truth : truths)
+        outputs.emplace_back(truth.size() * size_of(test.type), 0x5b);
       runner.run(plan(test.signature(), test.attributes, test.type, test.shapes), inputs, outputs);
       for (size_t o = 0; o < truths.size(); ++o) {
         for (size_t i = 0; i < truths[o].size(); ++i) {
@@ -155,7 +161,8 @@ int check_all(const std::vector<Runner>& runners, int argc, char** argv) {
           record = std::max(record, share);
           if (share <= 1) continue;
           std::printf("FAILED %s: %s: output %zu[%zu] is %.17Lg, not %.17Lg (%.2Lg x the bound)\n",
-                      runner.name.c_str(), test.describe().c_str(), o, i, got, truths[o][i].value, share);
+                      runner.name.c_str(), test.describe().c_str(), o, i, got, truths[o][i].value,
+                      share);
           ++failures;
           break;
         }

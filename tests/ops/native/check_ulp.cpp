@@ -21,7 +21,8 @@ double truth_of(Op op, double x) {
 }
 
 double ulps_between(double got, double truth, const Precision& format) {
-  if (std::isnan(got) || std::isnan(truth)) return std::isnan(got) && std::isnan(truth) ? 0 : INFINITY;
+  if (std::isnan(got) || std::isnan(truth))
+    return std::isnan(got) && std::isnan(truth) ? 0 : INFINITY;
   const auto power = [](int64_t exponent) {
     const int64_t bits = (exponent + 1023) << 52;
     double value;
@@ -33,7 +34,8 @@ double ulps_between(double got, double truth, const Precision& format) {
   truth = std::clamp(truth, -edge, edge);
   int64_t bits;
   std::memcpy(&bits, &truth, sizeof bits);
-  const int exponent = std::clamp(int(bits >> 52 & 0x7ff) - 1023, format.min_exponent, format.max_exponent);
+  const int exponent =
+      std::clamp(int(bits >> 52 & 0x7ff) - 1023, format.min_exponent, format.max_exponent);
   return std::fabs(std::clamp(got, -edge, edge) - truth) * power(format.digits - 1 - exponent);
 }
 

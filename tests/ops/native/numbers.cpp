@@ -31,8 +31,8 @@ Wide decode_short(const Precision& format, uint16_t bits) {
 
 Wide draw_one(Draw draw, const Precision& format, std::mt19937_64& random) {
   const double normal = std::normal_distribution<double>()(random);
-  const Wide specials[] = {kInfinity, -kInfinity, -kInfinity,       NAN,
-                           0.0L,      -0.0L,      format.largest(), -format.largest(),
+  const Wide specials[] = {kInfinity, -kInfinity, -kInfinity,          NAN,
+                           0.0L,      -0.0L,      format.largest(),    -format.largest(),
                            -1.0L,     1.0L,       format.spacing_at(0)};
   switch (draw) {
     case Draw::Normal:
@@ -60,7 +60,8 @@ Wide draw_one(Draw draw, const Precision& format, std::mt19937_64& random) {
 }  // namespace
 
 Wide Precision::spacing_at(Wide x) const {
-  const int exponent = x == 0 ? min_exponent : std::clamp(std::ilogb(x), min_exponent, max_exponent);
+  const int exponent =
+      x == 0 ? min_exponent : std::clamp(std::ilogb(x), min_exponent, max_exponent);
   return std::ldexp(1.0L, exponent + 1 - digits);
 }
 
@@ -108,8 +109,8 @@ std::vector<Values> draw_inputs(const Case& test) {
   std::vector<Values> inputs;
   for (const Shape& shape : test.shapes) {
     // Upstream gradients and weights are finite here, of either sign, and often zero.
-    const bool is_factor = is_gradient ? inputs.empty()
-                                       : test.op == Op::WeightedLogSumExp && !inputs.empty();
+    const bool is_factor =
+        is_gradient ? inputs.empty() : test.op == Op::WeightedLogSumExp && !inputs.empty();
     Draw draw = test.draw;
     if (is_factor && draw != Draw::EveryExponent && (is_gradient || draw != Draw::Special)) {
       draw = Draw::Normal;

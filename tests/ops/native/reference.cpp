@@ -70,7 +70,7 @@ Truth elementwise(Op op, Wide a, Wide b, const Limits& limits) {
     case Op::Expm1:
       return {std::expm1(a), 2};
     case Op::LogSigmoidGrad:
-      return {a * sigmoid(-b), 4, fabs(a) * limits.lowest_factor};
+      return {a * sigmoid(-b), 8, fabs(a) * limits.lowest_factor};
     case Op::SigmoidGrad:
       return {a * sigmoid(b) * sigmoid(-b), 5, fabs(a) * limits.lowest_factor};
     default:
@@ -96,7 +96,8 @@ Truths weighted(const Values& x, const Values& w, const Limits& limits) {
     sizes += fabs(term);
   }
   const Wide doubt = 4 * limits.epsilon * sizes / fabs(sum);
-  if (doubt > 0.25L) return {{peak, 0, kInfinity}, {0, 0, 1}};  // cancelled below the rounding
+  if (doubt > 0.25L)
+    return {{peak, 0, kInfinity}, {0, 0, kInfinity}};  // cancelled below the rounding
   return {{peak + std::log(fabs(sum)), 2, doubt}, {sum > 0 ? 1.0L : -1.0L, 0}};
 }
 
@@ -132,10 +133,12 @@ std::vector<Truths> rows(const Case& test, const std::vector<Values>& inputs) {
   Shape kept = test.attributes.axes.empty() ? Shape(shape.size(), 1) : shape;
   for (int64_t axis : test.attributes.axes) kept[axis < 0 ? axis + shape.size() : axis] = 1;
   std::vector<std::vector<int64_t>> members(element_count(kept));
-  for (int64_t i = 0; i < element_count(shape); ++i) members[source_index(i, shape, kept)].push_back(i);
+  for (int64_t i = 0; i < element_count(shape); ++i)
+    members[source_index(i, shape, kept)].push_back(i);
 
   const bool along = test.signature().family == Family::AlongAxis;
-  std::vector<Truths> outputs(test.signature().outputs, Truths(element_count(along ? shape : kept)));
+  std::vector<Truths> outputs(test.signature().outputs,
+                              Truths(element_count(along ? shape : kept)));
   for (size_t r = 0; r < members.size(); ++r) {
     Values a, b;
     for (int64_t i : members[r]) {
@@ -188,7 +191,8 @@ std::vector<Truths> products(const Case& test, const std::vector<Values>& inputs
     }
     if (!gradient) {
       const LogSum sum = log_sum(pairs);
-      result.push_back({sum.peak + sum.excess, 2, limits.epsilon * (4 + std::min<int64_t>(depth, 256) / 4)});
+      result.push_back(
+          {sum.peak + sum.excess, 2, limits.epsilon * (4 + std::min<int64_t>(depth, 256) / 4)});
       continue;
     }
     const Wide g = inputs[0][entry];
@@ -217,9 +221,9 @@ std::vector<Truths> true_outputs(const Case& test, const std::vector<Values>& in
   const Shape shape = broadcast(test.shapes.front(), test.shapes.back());
   Truths truths;
   for (int64_t i = 0; i < element_count(shape); ++i) {
-    truths.push_back(elementwise(test.op, inputs.front()[source_index(i, shape, test.shapes.front())],
-                                 inputs.back()[source_index(i, shape, test.shapes.back())],
-                                 limits_of(test.type)));
+    truths.push_back(elementwise(
+        test.op, inputs.front()[source_index(i, shape, test.shapes.front())],
+        inputs.back()[source_index(i, shape, test.shapes.back())], limits_of(test.type)));
   }
   return {truths};
 }

@@ -1,0 +1,48 @@
+#include "cuda/elementwise.cuh"
+#include "cuda/products.cuh"
+#include "cuda/rows.cuh"
+#include "cuda/run.h"
+#include "dispatch.h"
+
+namespace onnx_stable {
+namespace {
+
+template <class T>
+struct Backend {
+  const Problem& problem;
+  cudaStream_t stream;
+
+  template <class Function>
+  void elementwise() const {
+    run_elementwise<Function, T>(problem, stream);
+  }
+
+  template <template <class> class Row>
+  void rows() const {
+    run_rows<Row<Compute<T>>, T>(problem, stream);
+  }
+
+  void product() const { run_product<Compute<T>>(problem, stream); }
+  void product_gradient() const { run_product_gradient(problem, stream); }
+};
+
+}  // namespace
+
+namespace cuda {
+
+void run(const Problem& problem, void* stream_handle) {
+  const auto stream = static_cast<cudaStream_t>(stream_handle);
+  switch (problem.type) {
+    case Type::Float16:
+      return dispatch(problem.op, Backend<Float16>{problem, stream});
+    case Type::BFloat16:
+      return dispatch(problem.op, Backend<BFloat16>{problem, stream});
+    case Type::Float32:
+      return dispatch(problem.op, Backend<float>{problem, stream});
+    case Type::Float64:
+      return dispatch(problem.op, Backend<double>{problem, stream});
+  }
+}
+
+}  // namespace cuda
+}  // namespace onnx_stable

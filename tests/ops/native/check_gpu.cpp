@@ -1,0 +1,97 @@
+// Checks the CUDA kernels on a GPU, then times each beside a device-to-device copy.
+#include <algorithm>
+#include <stdexcept>
+
+#include "device.h"
+
+namespace {
+
+using namespace checks;
+
+// The best time of one call, in microseconds.
+double time_of(const std::function<void()>& call) {
+  constexpr int kCalls = 10;
+  cudaEvent_t start, stop;
+  must(cudaEventCreate(&start));
+  must(cudaEventCreate(&stop));
+  float best = INFINITY;
+  for (int round = 0; round < 10; ++round) {
+    must(cudaEventRecord(start, the_stream()));
+    for (int i = 0; i < kCalls; ++i) call();
+    must(cudaEventRecord(stop, the_stream()));
+    must(cudaEventSynchronize(stop));
+    float milliseconds = 0;
+    must(cudaEventElapsedTime(&milliseconds, start, stop));
+    best = std::min(best, milliseconds);
+  }
+  must(cudaEventDestroy(start));
+  must(cudaEventDestroy(stop));
+  return best * 1000 / kCalls;
+}
+
+// N(0, 9) values, repeated: drawing tens of millions in long double would take minutes.
+Bytes normal_bytes(Type type, int64_t count) {
+  const Bytes sample = encode(type, draw_inputs({Op::Expm1, {{10007}}, {}, type})[0]);
+  Bytes bytes(count * size_of(type));
+  for (size_t at = 0; at < bytes.size(); at += sample.size()) {
+    std::copy_n(sample.begin(), std::min(sample.size(), bytes.size() - at), bytes.begin() + at);
+  }
+  return bytes;
+}
+
+void time_case(const Case& test) {
+  Problem problem = plan(test.signature(), test.attributes, test.type, test.shapes);
+  std::deque<DeviceBytes> tensors;
+  const auto tensor = [&](const Shape& shape) {
+    return tensors.emplace_back(normal_bytes(test.type, element_count(shape))).data();
+  };
+  const std::vector<Shape> results = output_shapes(test.signature(), test.attributes, test.shapes);
+  for (size_t i = 0; i < test.shapes.size(); ++i) problem.input[i] = tensor(test.shapes[i]);
+  for (size_t i = 0; i < results.size(); ++i) problem.output[i] = tensor(results[i]);
+  void* spare = tensor(test.shapes[0]);
+  const size_t bytes = element_count(test.shapes[0]) * size_of(test.type);
+
+  const double kernel = time_of([&] { onnx_stable::cuda::run(problem, the_stream()); });
+  const double copy = time_of([&] {
+    must(cudaMemcpyAsync(spare, problem.input[0], bytes, cudaMemcpyDeviceToDevice, the_stream()));
+  });
+  std::printf("| %s | %.1f | %.1f | %.2f |\n", test.describe().c_str(), kernel, copy,
+              kernel / copy);
+}
+
+void time_all() {
+  const Shape row_shapes[] = {
+      {65536, 256}, {256, 50257}, {1600000, 10}, {48, 21, 128, 128}, {1, 1 << 24}};
+  std::puts("\n| Case | Kernel, us | Copy of the first input, us | Ratio |\n|---|---|---|---|");
+  for (const Signature& signature : kSignatures) {
+    const bool on_rows =
+        signature.family == Family::AlongAxis || signature.family == Family::Reduction;
+    std::vector<Shape> shapes{signature.family == Family::Elementwise ? Shape{1 << 24}
+                                                                      : Shape{8, 256, 256}};
+    if (on_rows) shapes.assign(std::begin(row_shapes), std::end(row_shapes));
+    for (const Shape& shape : shapes) {
+      for (Type type : {Type::Float16, Type::BFloat16, Type::Float32, Type::Float64}) {
+        time_case({signature.op,
+                   std::vector<Shape>(signature.inputs, shape),
+                   {on_rows ? Shape{1} : Shape{}},
+                   type});
+      }
+    }
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  cudaDeviceProp device;
+  if (const cudaError_t error = cudaGetDeviceProperties(&device, 0)) {
+    std::printf("No usable GPU: %s\n", cudaGetErrorString(error));
+    return 2;
+  }
+  const int status = check_all({{device.name, run_on_device}}, argc, argv);
+  if (status == 0 && argc == 1) time_all();
+  return status;
+} catch (const std::runtime_error& error) {
+  std::printf("FAILED: %s\n", error.what());
+  return 1;
+}

@@ -1,0 +1,71 @@
+"""library_path(), session() and build_info(), with and without what they need."""
+
+import gc
+import sys
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+from op_harness import CPU, model_of, needs_library
+
+import onnx_stable
+from onnx_stable import _native
+
+X = np.float32([-100])
+MODEL = model_of("LogSigmoid", [X])
+
+
+def works(session):
+    return session.run(None, {"x0": X})[0].tolist() == [-100]
+
+
+@needs_library
+def test_a_session_from_a_proto_bytes_or_a_path(tmp_path):
+    path = tmp_path / "a model.onnx"
+    path.write_bytes(MODEL.SerializeToString())
+    for model in (MODEL, path.read_bytes(), path, str(path)):
+        assert works(onnx_stable.session(model, providers=[CPU]))
+
+
+@needs_library
+def test_a_session_needs_no_providers_argument():
+    assert works(onnx_stable.session(MODEL))
+
+
+@needs_library
+@pytest.mark.parametrize("registered_by_caller", [False, True])
+def test_one_set_of_options_serves_several_sessions(registered_by_caller):
+    options = ort.SessionOptions()
+    if registered_by_caller:
+        options.register_custom_ops_library(str(onnx_stable.library_path()))
+    sessions = [onnx_stable.session(MODEL, options, [CPU]) for _ in range(2)]
+    del options
+    gc.collect()
+    assert all(map(works, sessions))
+
+
+@needs_library
+def test_build_info_names_what_was_built():
+    info = _native.build_info()
+    assert info["library"] == str(onnx_stable.library_path())
+    assert info["instruction_set"] in {"SSE2", "AVX2", "AVX-512", "NEON", "portable"}
+    assert info["cuda_kernels"].startswith(("nvcc", "not built"))
+
+
+def test_a_missing_library_is_explained(monkeypatch):
+    monkeypatch.setattr(_native, "_LIBRARY", "absent.so")
+    for call in (_native.library_path, lambda: _native.session(MODEL)):
+        with pytest.raises(onnx_stable.InputError, match=r"C\+\+ compiler.*reinstall"):
+            call()
+    assert "C++ compiler" in _native.build_info()["library"]
+
+
+def test_a_library_that_does_not_load_is_explained(monkeypatch):
+    monkeypatch.setattr(_native, "_LIBRARY", "py.typed")
+    assert "does not load" in _native.build_info()["problem"]
+
+
+def test_a_missing_runtime_names_the_extras(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(onnx_stable.InputError, match=r"not installed.*\[cpu\] or \[gpu\]"):
+        _native.session(MODEL)
