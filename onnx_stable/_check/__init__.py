@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import onnx
 
@@ -16,7 +17,7 @@ from onnx_stable._graph.functions import inline_all
 from onnx_stable._records import Site, Skipped
 from onnx_stable._verify import inputs as model_inputs
 from onnx_stable._verify.describing import scope_name
-from onnx_stable._verify.difference import Graph
+from onnx_stable._verify.difference import Graph, ancestors
 from onnx_stable._verify.interpreter import RunError
 from onnx_stable._verify.program import Program
 from onnx_stable._verify.runtime import Runtime, library_for
@@ -45,7 +46,8 @@ def check(model: _files.ModelLike, *, inputs: model_inputs.Inputs | None = None)
     program = Program(inline_all(source.model), source.read_tensor)
     nodes = {step.label: step.node for step in program.block.all_steps()}
     unrepaired = [skipped for skipped in outcome.skipped if not skipped.by_choice]
-    damage = Damage(Graph(program))
+    graph = Graph(program)
+    damage = Damage(graph)
     damaged = damage.findings()
     explained = {finding.output for finding in damaged}
     findings = [
@@ -53,8 +55,11 @@ def check(model: _files.ModelLike, *, inputs: model_inputs.Inputs | None = None)
         *(_naive(skipped, nodes) for skipped in unrepaired if skipped.output not in explained),
         *damaged,
     ]
-    if inputs is not None and (event := _first_event(program, inputs)):
-        findings.insert(0, _non_finite(event, source, outcome.sites, damaged))
+    if inputs is not None:
+        feeds = model_inputs.checked(inputs, program)
+        if event := _first_event(program, feeds):
+            cure = _cure(event, source, graph, feeds)
+            findings.insert(0, _non_finite(event, cure, damaged))
     return Report(tuple(findings), (*source.warnings, *outcome.warnings, *damage.notes()))
 
 
@@ -71,8 +76,7 @@ def _naive(site: Site | Skipped, nodes: Mapping[str, onnx.NodeProto]) -> Finding
     )
 
 
-def _first_event(program: Program, inputs: model_inputs.Inputs) -> Event | None:
-    feeds = model_inputs.checked(inputs, program)
+def _first_event(program: Program, feeds: Mapping[str, Any]) -> Event | None:
     runtime = Runtime(library=library_for(program))
     runtime.require()
     try:
@@ -81,27 +85,41 @@ def _first_event(program: Program, inputs: model_inputs.Inputs) -> Event | None:
         raise InputError(f"the model does not run on these inputs: {error}") from None
 
 
-def _non_finite(
-    event: Event, source: _files.Source, sites: Sequence[Site], damaged: Sequence[Finding]
-) -> Finding:
+def _cure(
+    event: Event, source: _files.Source, graph: Graph, feeds: Mapping[str, Any]
+) -> str | None:
+    """How `rewrite` cures the event. The rewritten model is run, to be sure that it does."""
+    culprit = graph.values[event.scope, event.step.key]
+    by_name = {value.name: value for value in graph.values.values()}
+    defaults = {rule.name for rule in _engine.rule_infos() if rule.default}
+    for enable in ((), ("all",)):
+        outcome = _engine.rewrite_model(source.model, enable=enable, read_tensor=source.read_tensor)
+        holding = (site for site in outcome.sites if event.step.label in site.nodes)
+        following = (
+            site
+            for site in outcome.sites
+            if site.output in by_name and culprit in ancestors([by_name[site.output]])
+        )
+        if site := next(holding, None) or next(following, None):
+            left = _first_event(Program(inline_all(outcome.model), source.read_tensor), feeds)
+            if left is None or not (left.step.rule or left.step.key == event.step.key):
+                option = "" if site.rule in defaults else f" --enable {site.rule}"
+                return f"`onnx-stable rewrite{option}` fixes it, by the rule {site.rule}"
+    return None
+
+
+def _non_finite(event: Event, cure: str | None, damaged: Sequence[Finding]) -> Finding:
     step = event.step
-    rule = next((site.rule for site in sites if step.label in site.nodes), None)
-    remedy = f"`onnx-stable rewrite` fixes it, by the rule {rule}"
-    if not rule:
-        every = _engine.rewrite_model(source.model, enable=["all"], read_tensor=source.read_tensor)
-        rule = next((site.rule for site in every.sites if step.label in site.nodes), None)
-        remedy = f"`onnx-stable rewrite --enable {rule}` fixes it"
-    if not rule:
-        remedies = (finding.remedy for finding in damaged if step.label in finding.nodes)
-        remedy = next(remedies, "no rule applies; guard or rescale this value in the source")
+    remedies = (finding.remedy for finding in damaged if step.label in finding.nodes)
     return Finding(
         NON_FINITE,
         step.key,
         (step.label,),
         f"{step.op}({', '.join(step.inputs)})",
         event.account,
-        fixable=rule is not None,
-        remedy=remedy,
+        fixable=cure is not None,
+        remedy=cure
+        or next(remedies, "no rule cures it; guard or rescale this value in the source"),
         scope=scope_name(event.scope),
         source=source_line([step.node]),
     )

@@ -56,7 +56,7 @@ class Damage:
         if is_dynamo_export(self._graph.program):
             for value in self._values:
                 assert value.step
-                if not _is_ours(value) and self._is_unguarded(value):
+                if not value.step.rule and self._is_unguarded(value):
                     return [_DYNAMO_NOTE.format(node=f"the {value.op} node {value.step.label}")]
         return []
 
@@ -70,7 +70,7 @@ class Damage:
 
     def _lost_epsilons(self) -> Iterator[Finding]:
         for guard in self._values:
-            if guard.op not in ("Add", "Max", "Clip") or _is_ours(guard):
+            if guard.op not in ("Add", "Max", "Clip") or (guard.step and guard.step.rule):
                 continue
             if not (found := self._zero_guard(guard)):
                 continue
@@ -178,10 +178,6 @@ def _operand(value: Value, at: int) -> Value:
 def _singular_operand(value: Value) -> int | None:
     """Which input must not be zero."""
     return {"Log": 0, "Reciprocal": 0, "Div": 1}.get(value.op)
-
-
-def _is_ours(value: Value) -> bool:
-    return bool(value.step and str(value.step.node.doc_string).startswith("onnx-stable:"))
 
 
 def _back_through(value: Value, ops: Collection[str]) -> list[Value]:

@@ -21,9 +21,8 @@ _DISCARDING = (
     MOVEMENT | SHAPE_ONLY | {"Max", "Min", "Clip", "Relu", "ReduceMax", "ReduceMin", "TopK"}
 )
 _TESTS = {"IsNaN", "IsInf", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
-# These give a zero only where they are given one.
-_ZERO_KEEPING = MOVEMENT | {"Cast", "Mul", "Div", "Sqrt", "Pow", "Neg", "Abs"}
-_SUMS = {"Add", "Sum", "ReduceSum", "ReduceMean", "CumSum", "MatMul", "Gemm", "Einsum", "Max"}
+_SCALING = {"Cast", "Mul", "Div", "Sqrt", "Pow", "Neg", "Abs"}
+_SUMS = {"Add", "Sum", "ReduceSum", "ReduceMean", "CumSum", "Max", "ReduceMax"}
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,8 @@ class Event:
 class _Traced:
     value: Any
     origin: Event | None = None  # of its non-finite elements, unless they were put there
-    stray_zeros: bool = False  # it has zeros that do not come from a mask
+    stray: Array | None = None  # where it has zeros that do not come from a mask
+    spoilt: Array | None = None  # where the origin's values are; None for all that are not finite
 
     def item(self) -> Any:
         return self.value.item()
@@ -55,7 +55,7 @@ class Tracer(Stepper):
         self._harmful: list[Event] = []
 
     def first_event(self, feeds: Mapping[str, Any]) -> Event | None:
-        traced = {name: _Traced(v, None, _has_stray_zeros(v)) for name, v in feeds.items()}
+        traced = {name: _Traced(v, None, _stray_input_zeros(v)) for name, v in feeds.items()}
         with np.errstate(all="ignore"):
             outputs = self.run(traced)
         self._harmful += (o.origin for o in map(_as_traced, outputs) if o.origin)
@@ -67,13 +67,14 @@ class Tracer(Stepper):
     def stack(self, items: list[Any], axis: int) -> Any:
         parts = list(map(_as_traced, items))
         value = np.stack([part.value for part in parts], axis)
-        return _Traced(value, _earliest(parts), any(part.stray_zeros for part in parts))
+        return _Traced(value, _earliest(parts), np.stack(list(map(_strays, parts)), axis))
 
     def unstack(self, value: Any, axis: int) -> list[Any]:
         whole = _as_traced(value)
-        items = super().unstack(whole.value, axis)
+        items, strays = super().unstack(whole.value, axis), super().unstack(_strays(whole), axis)
         return [
-            _Traced(i, None if _is_finite(i) else whole.origin, whole.stray_zeros) for i in items
+            _Traced(item, None if _is_finite(item) else whole.origin, stray)
+            for item, stray in zip(items, strays, strict=True)
         ]
 
     def apply(self, step: Step, arguments: list[Any], scope: Scope) -> Sequence[Any]:
@@ -81,17 +82,44 @@ class Tracer(Stepper):
         results = super().apply(step, [each.value for each in given], scope)
         inherited = _earliest(given)
         traced = []
-        for result in results:
-            origin = None
+        for slot, result in enumerate(results):
+            origin = spoilt = None
             if not _is_finite(result):
-                origin = inherited or self._event(step, scope, given, result)
-            traced.append(_Traced(result, origin, _makes_stray_zeros(step, given, result)))
-        absorbed = inherited and not any(each.origin for each in traced)
+                spoilt = _inherited_places(step, given, result)
+                if inherited and spoilt.any():
+                    origin = inherited
+                elif made := self._event(step, scope, given, result):
+                    origin, spoilt = made
+            traced.append(_Traced(result, origin, self._stray(step, given, result, slot), spoilt))
+        absorbed = all(each.origin is not inherited for each in traced)
         if inherited and absorbed and not _is_harmless(step, given, inherited):
             self._harmful.append(inherited)
         return traced
 
-    def _event(self, step: Step, scope: Scope, given: list[_Traced], result: Any) -> Event | None:
+    def _stray(self, step: Step, given: list[_Traced], result: Any, slot: int) -> Array | None:
+        """The zeros that come of underflow, cancellation or the data, rather than of a mask."""
+        operands = [each for each in given if is_float(each.value)]
+        if not is_float(result) or not operands or result.all():
+            return None
+        zeros: Array = result == 0
+        values = [each.value for each in operands]
+        if step.op in ("Exp", "Sigmoid", "Softmax", "Softplus"):
+            return np.asarray(zeros & np.isfinite(values[0]))
+        if step.op in _SCALING:
+            for each in operands:
+                zeros = zeros & np.isfinite(each.value) & ((each.value != 0) | _strays(each))
+            return zeros
+        if step.op in MOVEMENT - {"Dropout"} or (step.op in _SUMS and _cannot_cancel(values)):
+            if not any(_strays(each).any() for each in operands):
+                return None
+            marks = [_strays(e).astype(np.float32) if is_float(e.value) else e.value for e in given]
+            return np.asarray(zeros & (super().apply(step, marks, ())[slot] > 0))
+        is_mask_arithmetic = all(map(_is_binary, values)) and step.op in ("Sub", "MatMul", "Min")
+        return None if is_mask_arithmetic else zeros
+
+    def _event(
+        self, step: Step, scope: Scope, given: list[_Traced], result: Any
+    ) -> tuple[Event, Array] | None:
         if not is_float(result) or step.op in MOVEMENT or step.op == "ConstantOfShape":
             return None
         operands = {
@@ -110,13 +138,29 @@ class Tracer(Stepper):
             infinite = np.isinf(operand)
             had_infinity = had_infinity | (infinite if is_elementwise else infinite.any())
         fresh = ~had_nan & (np.isnan(values) | (np.isinf(values) & ~had_infinity))
-        if step.op == "Log" and not given[0].stray_zeros:
-            fresh &= ~np.isneginf(values)  # the log of a mask
-        if not operands or not np.any(fresh):
+        if step.op == "Log":
+            fresh &= ~np.isneginf(values) | _strays(given[0])  # the log of a mask is meant
+        if not any(operand.size for operand in operands.values()) or not np.any(fresh):
             return None
         self._events += 1
         account = _account(values, np.asarray(fresh), operands, is_elementwise, result.dtype)
-        return Event(self._events, step, scope, account)
+        return Event(self._events, step, scope, account), np.asarray(fresh)
+
+
+def _inherited_places(step: Step, given: list[_Traced], result: Any) -> Array:
+    """Which of a result's non-finite elements an event has caused, as against a mask."""
+    if not is_float(result):
+        return np.array(True)
+    places = np.asarray(~np.isfinite(result))
+    if step.op != "Where" and step.op not in ELEMENTWISE.keys() - {"CastLike"}:
+        return places
+    marks = [
+        (~np.isfinite(each.value) if each.spoilt is None else each.spoilt) if each.origin else False
+        for each in given
+    ]
+    if step.op == "Where":
+        return np.asarray(places & np.where(given[0].value, marks[1], marks[2]))
+    return np.asarray(places & np.any(np.broadcast_arrays(*marks), axis=0))
 
 
 def _account(
@@ -133,13 +177,13 @@ def _account(
         ]
     return (
         f"{np.count_nonzero(fresh):,} of {fresh.size:,} {dtype} values; the first is "
-        f"{values[at]} at {list(at)}, with {', '.join(causes) or 'empty inputs'}"
+        f"{values[at]} at {list(at)}, with {', '.join(causes)}"
     )
 
 
 def _is_harmless(step: Step, given: list[_Traced], event: Event) -> bool:
     """Whether a node whose results are all finite was meant to swallow what it was given."""
-    if step.op in _DISCARDING | _TESTS or _is_ours(event.step):
+    if step.op in _DISCARDING | _TESTS or event.step.rule:
         return True
     tainted = [
         each.value.astype(np.float64) for each in given if each.origin and is_float(each.value)
@@ -152,28 +196,16 @@ def _is_harmless(step: Step, given: list[_Traced], event: Event) -> bool:
     return event.step.op == "Exp" and step.op in ("Div", "Reciprocal") and is_unit
 
 
-def _makes_stray_zeros(step: Step, given: list[_Traced], result: Any) -> bool:
-    if not is_float(result) or result.all():
-        return False
-    operands = [each.value for each in given if is_float(each.value)]
-    if any(each.stray_zeros for each in given) and step.op not in _EXPONENTIALS:
-        return True
-    if step.op in ("Exp", "Sigmoid", "Softmax", "Softplus"):
-        return bool(np.any((result == 0) & np.isfinite(operands[0])))
-    if step.op in ("Cast", "Mul", "Div", "Pow") and operands:  # which can also underflow
-        unexplained = result == 0
-        for operand in operands:
-            unexplained = unexplained & (operand != 0) & np.isfinite(operand)
-        return bool(np.any(unexplained))
-    if step.op in _SUMS:
-        return any(np.any(operand < 0) for operand in operands)
-    if step.op in _ZERO_KEEPING or not operands:
-        return False
-    return not (step.op == "Sub" and all(map(_is_binary, operands)))  # 1 - mask
+def _stray_input_zeros(value: Any) -> Array | None:
+    return value == 0 if is_float(value) and not _is_binary(value) else None
 
 
-def _has_stray_zeros(value: Any) -> bool:
-    return is_float(value) and not value.all() and not _is_binary(value)
+def _strays(traced: _Traced) -> Array:
+    return np.zeros(traced.value.shape, bool) if traced.stray is None else np.asarray(traced.stray)
+
+
+def _cannot_cancel(values: Sequence[Array]) -> bool:
+    return not any(np.any(value < 0) for value in values)
 
 
 def _is_binary(value: Array) -> bool:
@@ -184,10 +216,6 @@ def _is_finite(value: Any) -> bool:
     if isinstance(value, list):
         return all(map(_is_finite, value))
     return getattr(value, "dtype", None) not in FORMATS or bool(np.isfinite(value).all())
-
-
-def _is_ours(step: Step) -> bool:
-    return str(step.node.doc_string).startswith("onnx-stable:")
 
 
 def _as_traced(value: Any) -> _Traced:

@@ -30,6 +30,7 @@ _RESTRICTING = EXPONENTIAL | {
 }
 _NEAR, _FAR = 32, 400  # how many values a search for related inputs may visit
 _UPSTREAM_DEPTH = 6
+_RELATION_ROUNDS = 2  # in a recurrence, each round would take in one more step
 
 
 @dataclass(frozen=True)
@@ -119,10 +120,9 @@ class Cutter:
 
         # A rewrite may be right only because of how the site's inputs are related, or because of
         # the range they lie in. These cuts take in the nodes that make it so.
-        self._open(self._between(self.tight, lambda *_: True, _NEAR, _CHEAP))
-        related = self._closed()
+        related = self._related()
         self._open(self._upstream(related, _RESTRICTING))
-        self.wider = list(dict.fromkeys((self.tight, related, self._closed())))[1:]
+        self.wider = list(dict.fromkeys((self.tight, related, self._related())))[1:]
 
     @property
     def cuts(self) -> list[Cut]:
@@ -132,6 +132,14 @@ class Cutter:
         count = len(self._opened)
         self._opened |= {value.number for value in values}
         return len(self._opened) > count
+
+    def _related(self) -> Cut:
+        cut = self._closed()
+        for _ in range(_RELATION_ROUNDS):
+            if not self._open(self._between(cut, lambda *_: True, _NEAR, _CHEAP)):
+                break
+            cut = self._closed()
+        return cut
 
     def _closed(self) -> Cut:
         """Where one side reads x and the other reads p = f(x), f has to be part of the site."""

@@ -11,7 +11,6 @@ from onnx_stable._verify.program import Program
 from onnx_stable._verify.results import Node
 
 _LONGEST_FORMULA = 100
-_RULE_MARK = "onnx-stable: "
 
 
 def scope_name(scope: Scope) -> str:
@@ -19,8 +18,7 @@ def scope_name(scope: Scope) -> str:
 
 
 def rule_of(cone: Cone) -> str:
-    note = cone.root.step.node.doc_string if cone.root.step else ""
-    return note.removeprefix(_RULE_MARK) if note.startswith(_RULE_MARK) else ""
+    return next((step.rule for step in reversed(cone.steps) if step.rule), "")
 
 
 def formula(cone: Cone, program: Program) -> str:

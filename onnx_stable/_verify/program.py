@@ -55,6 +55,12 @@ class Step:
         return next((name for name in self.outputs if name), "")
 
     @property
+    def rule(self) -> str:
+        """The rule that made this node, if `rewrite` did."""
+        before, mark, name = str(self.node.doc_string).partition("onnx-stable: ")
+        return name if mark and not before else ""
+
+    @property
     def label(self) -> str:
         return self.node.name or self.key
 

@@ -75,7 +75,7 @@ class Judgement:
     after: Accuracy = Accuracy()
     notes: tuple[str, ...] = ()
     curve: Curve | None = field(default=None, repr=False, compare=False)
-    differs_plainly: bool = False  # the two sides disagree even on ordinary values
+    differs_plainly: bool = False  # on ordinary values, or in what becomes of NaN
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnx_stable._verify.formats import FORMATS, Format
+from onnx_stable._verify.formats import FLOAT32, FORMATS, Format
 from onnx_stable._verify.judge import Judge, Truth
 from onnx_stable._verify.program import Array
 from onnx_stable._verify.results import Accuracy, Curve
@@ -55,7 +55,8 @@ class _Tolerance:
         self.form = form = judge.coarsest
         true = truth.values.ravel()
         self.size = np.where(np.isfinite(true), np.abs(true), 0)
-        self.basic = form.tolerance * self.size + form.smallest_normal
+        self.underflow = form.smallest_normal + _flushed(trial, driven, form)
+        self.basic = form.tolerance * self.size + self.underflow
         self.conditioning = np.zeros(true.shape)
         self.noise = np.zeros(true.shape)
         self.probes = 0
@@ -78,6 +79,13 @@ class _Tolerance:
     @property
     def to_mend(self) -> Array:
         return np.asarray(self.basic + self.conditioning + self.noise + self.form.tolerance)
+
+
+def _flushed(trial: Trial, driven: Sequence[str], form: Format) -> float:
+    """Softmax kernels flush a subnormal probability to zero, and an input may then multiply it."""
+    sizes = (np.abs(trial.feeds[name].astype(np.float64)) for name in driven)
+    largest = max((size.max(initial=0, where=np.isfinite(size)) for size in sizes), default=0)
+    return min(form.smallest_normal, FLOAT32.smallest_normal) * float(largest)
 
 
 class _Pair:
@@ -177,6 +185,8 @@ class Score:
             true, before, after = map(float, values)
             return Spot(trial, at, true, before, after, float(_harshness(inputs[at])))
 
+        # What an infinite input does to the original is no overflow, and need not be mended.
+        is_finite = all(np.isfinite(trial.feeds[name]).all() for name in driven)
         for name, pair in pairs.items():
             broke = pair.worse(tolerance) & (pair.old <= tolerance.to_keep)
             kinds = {BROKE: broke, CLAMPED: pair.clamped(tolerance), LOST_NAN: pair.lost_nan}
@@ -187,11 +197,11 @@ class Score:
             ]
             if (pair.mendable & (pair.new <= _MARGIN * tolerance.to_mend)).any():
                 self._mended.add(name)
-            elif pair.mendable.any():
+            elif is_finite and pair.mendable.any():
                 _keep_milder(self._unmended, name, mildest(pair.mendable, pair))
 
         limit = tolerance.form.tolerance
-        scale = tolerance.size + (tolerance.conditioning + tolerance.form.smallest_normal) / limit
+        scale = tolerance.size + (tolerance.conditioning + tolerance.underflow) / limit
         scales = np.stack([scale, np.maximum(scale, 1)])
         old, new = (np.where(np.isinf(e), np.inf, e / scales) for e in (first.old, first.new))
         # Where the truth is infinite, NaN is no better or worse than the wrong infinity.
@@ -203,7 +213,8 @@ class Score:
         self._before.add(np.isfinite(first.before), old, limit, shown)
         self._after.add(np.isfinite(first.after), new, limit, shown)
         inaccurate = (old[0] > _MARGIN * limit) & (new[0] <= limit)
-        for label, where in (("overflow", first.mendable), ("inaccurate", inaccurate)):
+        overflow = first.mendable & (is_finite | (new[1] <= limit))
+        for label, where in (("overflow", overflow), ("inaccurate", inaccurate)):
             if where.any():
                 _keep_milder(self._mildest, label, mildest(where, first))
 

@@ -13,7 +13,7 @@ from onnx_stable._verify.interpreter import RunError
 from onnx_stable._verify.judge.tensors import MOST_ELEMENTS, TooLarge
 from onnx_stable._verify.program import Array
 from onnx_stable._verify.results import Judgement, Point
-from onnx_stable._verify.scoring import MENDS_NONE, Score, Spot
+from onnx_stable._verify.scoring import LOST_NAN, MENDS_NONE, Score, Spot
 from onnx_stable._verify.trials import ORDINARY, Trial
 
 MOST_TRIALS = 600
@@ -118,7 +118,8 @@ class SiteJudge:
 
     @property
     def _differs_plainly(self) -> bool:
-        return any(fault.spot.trial.kind == ORDINARY for fault in self._score.faults)
+        faults = self._score.faults
+        return any(f.spot.trial.kind == ORDINARY or f.reason == LOST_NAN for f in faults)
 
     def _judgement(self, bench: Bench) -> Judgement:
         score = self._score

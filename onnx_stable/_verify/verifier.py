@@ -28,7 +28,7 @@ from onnx_stable._verify.site import Context, SiteJudge
 # Starts a stage of so many steps, and returns the function that advances it.
 Progress = Callable[[str, int], Callable[[int], None]]
 
-_MOST_WIDENINGS = 8
+_MOST_WIDENINGS = 16
 _MOST_READERS = 3
 
 

@@ -61,7 +61,8 @@ class Judge:
             # Equal inputs must move apart, or a tie would look well conditioned.
             variants = x.places * 4 + random.integers(4, size=x.shape)
             x = Exact([value for value in x.table for _ in range(4)], variants, x.form)
-            exact[name] = shaken(x.moved(variants), self.coarsest.roundoff, random)
+            with ctx.workprec(truth.precision):
+                exact[name] = shaken(x.moved(variants), self.coarsest.roundoff, random)
         return self._shift(exact, truth)
 
     def noise(self, feeds: Mapping[str, Array], truth: Truth, seed: int) -> Array:

@@ -17,7 +17,7 @@ from onnx_stable._verify.interpreter import Interpreter, RunError, Scope
 from onnx_stable._verify.judge import reals
 from onnx_stable._verify.judge.operators import OPERATORS, ROUNDING_FREE, SUMMING, Call, Doubt
 from onnx_stable._verify.judge.tensors import MOST_VALUES, Exact, TooLarge, pooled
-from onnx_stable._verify.program import Block, Program, Step
+from onnx_stable._verify.program import Array, Block, Program, Step
 from onnx_stable._verify.runtime import Runtime, Stepper, is_random
 
 # These only move values about, so onnxruntime can run them on the places in place of the values.
@@ -38,7 +38,7 @@ def lift(value: Any) -> Any:
     return Exact.of(value) if is_float(value) else value
 
 
-def shaken(x: Exact, size: float, random: np.random.Generator) -> Exact:
+def shaken(x: Exact, size: float | Array, random: np.random.Generator) -> Exact:
     """Each value times 1 + d, with d of either sign and between half the size and all of it."""
     draws = random.uniform(-0.5, 0.5, len(x.table))
     shifts = (size * (draws + np.copysign(0.5, draws))).tolist()
@@ -113,8 +113,22 @@ class Evaluator(Interpreter):
         if self.noise and isinstance(results[0], Exact):
             share, random = self.noise
             if size := _rounding_error(step, arguments[0], results[0]):
-                results[0] = shaken(results[0], share * size, random)
+                results[0] = self._rounded(step, results[0], share, size, random)
         return results
+
+    def _rounded(
+        self, step: Step, x: Exact, share: float, size: float, random: np.random.Generator
+    ) -> Exact:
+        # These end in the log of a sum, and it is the sum that rounds. From opset 28, though,
+        # onnxruntime runs ReduceLogSumExp in float64.
+        in_float64 = step.op == "ReduceLogSumExp" and self.program.opset >= 28
+        if step.op in ("LogSoftmax", "ReduceLogSumExp", "ReduceLogSum") and not in_float64:
+            x = shaken(x.map(reals.exp), share * size, random).map(reals.log)
+        # A subnormal result has fewer digits. One that underflows altogether excuses nothing.
+        smallest = x.form.smallest_normal
+        sizes = np.abs([reals.enclose(value)[0] for value in x.table])
+        subnormal = (sizes < smallest) & (sizes > smallest * x.form.roundoff * 64)
+        return shaken(x, share * size * np.where(subnormal, smallest / sizes, 1), random)
 
     def _move(
         self, step: Step, arguments: list[Any], exact: list[Exact], scope: Scope
