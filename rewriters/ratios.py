@@ -7,9 +7,9 @@ from onnx_stable._graph.dtypes import FLOAT16
 from onnx_stable._graph.values import Value
 from onnx_stable._records import RuleInfo
 from onnx_stable.rewriters.algebra import gradients, terms
-from onnx_stable.rewriters.algebra.evaluation import share_total
 from onnx_stable.rewriters.algebra.reach import Degree, reach
 from onnx_stable.rewriters.algebra.reading import follows_exponential, read
+from onnx_stable.rewriters.algebra.scaling import share_of
 from onnx_stable.rewriters.algebra.terms import Term, plain
 from onnx_stable.rewriters.guards import is_coarse
 from onnx_stable.rewriters.rule import Fix, finds, rule, stable_value
@@ -69,22 +69,22 @@ def _read_through(root: Value) -> Term | None:
     return None if term == plain(root) else term
 
 
+def _is_weighted_sigmoid(term: Term) -> bool:
+    kinds = {type(atom) for atom, _ in term.factors if atom.is_exponential}
+    return kinds == {terms.Logistic} and not term.exponent
+
+
 def _rule_for(term: Term, root: Value) -> RuleInfo:
     atom = term.sole
     if gradients.softmax_backward(term):
         return SOFTMAX_GRADIENT
     if isinstance(atom, terms.MatMul):
         term, atom = atom.left, atom.left.sole
-    if isinstance(atom, terms.Softmax) or share_total(term.unit):
+    if isinstance(atom, terms.Softmax) or isinstance(share_of(term), terms.Reduced):
         return SOFTMAX_BY_HAND
     if isinstance(atom, terms.Hyperbolic):
         return TANH_BY_HAND
-    exponentials = [atom for atom, _ in term.factors if atom.is_exponential]
-    if (
-        exponentials
-        and not term.exponent
-        and all(isinstance(a, terms.Logistic) for a in exponentials)
-    ):
+    if _is_weighted_sigmoid(term):
         if is_coarse(root):
             return EXP_RATIO if reach(term).large else SIGMOID_GRADIENT
         return SIGMOID_BY_HAND
@@ -113,13 +113,14 @@ def huge_meets_tiny(root: Value) -> Fix | None:
 
 
 @finds("Mul")
-def gradient_after_slope(root: Value) -> Fix | None:
-    """g * (p * (1 - p)), so that g joins the fused form."""
-    for g, slope in (root.inputs, root.inputs[::-1]):
-        if slope.op == "Mul" and not follows_exponential(g):
-            found = huge_meets_tiny(slope)
-            if found and found.rule is SIGMOID_GRADIENT and (term := _read_through(root)):
-                return _fix(root, term, SIGMOID_GRADIENT)
+def rest_of_sigmoid_gradient(root: Value) -> Fix | None:
+    """g * (p * (1 - p)) and (g / q * q) * p: the site takes in the factor that follows it."""
+    if not (term := _read_through(root)) or not _is_weighted_sigmoid(term):
+        return None
+    if sum(not atom.is_exponential for atom, _ in term.factors) > 1:
+        return None
+    if any(each.op in ("Mul", "Div") and huge_meets_tiny(each) for each in root.inputs):
+        return _fix(root, term)
     return None
 
 

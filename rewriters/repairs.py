@@ -52,8 +52,8 @@ def softplus_in_float64(root: Value) -> Fix | None:
     return Fix(SOFTPLUS_FLOAT64, lambda: elementwise.softplus(root.inputs[0]), one_of())
 
 
-def _log_sum_exp(root: Value) -> Value:
-    x = root.builder.widened(root.inputs[0])
+def _log_sum_exp(root: Value, dtype: int) -> Value:
+    x = root.builder.cast(root.inputs[0], dtype)
     return reductions.log_sum_exp(x, reduction_axes(root), keeps_dims(root))
 
 
@@ -61,12 +61,16 @@ def _log_sum_exp(root: Value) -> Value:
 def unshifted_log_sum_exp(root: Value) -> Fix | None:
     if root.builder.opset < _UNSHIFTED_FROM or not is_float(root):
         return None
-    return Fix(REDUCE_LOG_SUM_EXP, lambda: _log_sum_exp(root), one_of())
+    # That body computes in float64, so it is right near 0 to more digits than float32 would be.
+    return Fix(REDUCE_LOG_SUM_EXP, lambda: _log_sum_exp(root, FLOAT64), one_of())
 
 
 @finds("ReduceLogSumExp", only_for=MASKED_LOG_SUM_EXP)
 def masked_log_sum_exp(root: Value) -> Fix | None:
-    return Fix(MASKED_LOG_SUM_EXP, lambda: _log_sum_exp(root), one_of()) if is_float(root) else None
+    if not is_float(root):
+        return None
+    dtype = root.builder.working_type(root)
+    return Fix(MASKED_LOG_SUM_EXP, lambda: _log_sum_exp(root, dtype), one_of())
 
 
 @finds("Sigmoid", only_for=SIGMOID_TAIL)

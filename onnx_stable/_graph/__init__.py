@@ -1,1 +1,1 @@
-"""A thin index over the ONNX protobuf, a builder of planned nodes, and the editor that joins them."""
+"""A thin index over the ONNX protobuf, a builder of planned nodes, and an editor."""

@@ -34,9 +34,9 @@ class Writer:
     ) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.written: dict[Value, str] = dict(parent.written) if parent and parent.parent else {}
-        self.parent = parent
-        self.stem = parent.stem if parent else ""
-        self.rule = parent.rule if parent else ""
+        self.parent: Writer | None = parent
+        self.stem: str = parent.stem if parent else ""
+        self.rule: str = parent.rule if parent else ""
         self._names = names
         self._name_twin = name_twin
         self._top: Writer = parent._top if parent else self

@@ -196,8 +196,8 @@ class Inliner:
     def _close_graph(self, graph: onnx.GraphProto, newly_read: set[str]) -> None:
         present = {node.name: node for node in graph.node}
         closed: dict[str, onnx.NodeProto | None] = {}
-        calls = [call for name in present for call in self._calls.get(name, ())]
-        for call in sorted(reversed(calls), key=lambda call: -len(call.inlined)):
+        calls = [call for name in present for call in reversed(self._calls.get(name, []))]
+        for call in sorted(calls, key=lambda call: -len(call.inlined)):
             if not call.inner_values & newly_read and all(
                 name in present and name not in closed and present[name].SerializeToString() == was
                 for name, was in call.inlined.items()

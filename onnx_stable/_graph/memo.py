@@ -17,10 +17,10 @@ class Unsupported(Exception):
 
 
 class _TooDeep(BaseException):
-    """Unwinds the stack, so that the call it carries can be answered from the top."""
+    """Unwinds the stack, collecting the calls on it so that each can be answered from the top."""
 
     def __init__(self, call: _Call) -> None:
-        self.call = call
+        self.calls = [call]  # innermost first
 
 
 class Memo:
@@ -42,7 +42,7 @@ class Memo:
                 self._run(waiting[-1])
                 waiting.pop()
             except _TooDeep as deeper:
-                waiting.append(deeper.call)
+                waiting[-1:] = reversed(deeper.calls)
 
     def _run(self, call: _Call) -> None:
         self.depth += 1
@@ -50,6 +50,9 @@ class Memo:
             self.answers[call] = call[0](*call[1:])
         except Unsupported as refusal:
             self.answers[call] = refusal
+        except _TooDeep as deeper:
+            deeper.calls.append(call)
+            raise
         finally:
             self.depth -= 1
 

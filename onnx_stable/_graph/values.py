@@ -58,6 +58,8 @@ class Value:
         return None
 
     def __add__(self, other: Value | float) -> Value:
+        if isinstance(other, Value) and other.op == "Neg":
+            return self - other.inputs[0]
         return self if other == 0 else self.builder.arithmetic("Add", self, other)
 
     def __radd__(self, other: float) -> Value:

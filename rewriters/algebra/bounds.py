@@ -212,7 +212,7 @@ def _shift_in(exponent: Value) -> Value | None:
 def peak_axes(exponent: Value) -> Axes | None:
     """For x - max(x): the axes along which some element is 0."""
     shift = _shift_in(exponent)
-    return shift and _maximum_axes(shift.inputs[1], shift.inputs[0])
+    return _maximum_axes(shift.inputs[1], shift.inputs[0]) if shift else None
 
 
 def shared_maximum(exponent: Value) -> Value | None:

@@ -13,7 +13,7 @@ from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra import gradients
 from onnx_stable.rewriters.algebra.logarithms import log_of_term
 from onnx_stable.rewriters.algebra.reach import reach
-from onnx_stable.rewriters.algebra.scaling import expanded, scaled_term, split_extent
+from onnx_stable.rewriters.algebra.scaling import expanded, scaled_term, share_of, split_extent
 from onnx_stable.rewriters.algebra.terms import (
     Atom,
     Choice,
@@ -68,11 +68,7 @@ class Evaluator:
         named = self._named(term.unit) if size and abs(math.log(size)) < ORDINARY_LEVEL else None
         if named and (size >= 1 or not reach(term).large):
             return expanded(named * term.coefficient, sizes)
-        parts = scaled_term(self, term)
-        result = scaled.multiply_out(parts)
-        if parts.mantissa and parts.scale:
-            labelled("MulExp", result, parts.mantissa, parts.scale)
-        return expanded(result, sizes)
+        return expanded(scaled.multiply_out(scaled_term(self, term)), sizes)
 
     def _named(self, term: Term) -> Value | None:
         if backward := gradients.softmax_backward(term):
@@ -137,8 +133,8 @@ class Evaluator:
 
     def _share(self, term: Term) -> Value | None:
         """t / sum(t): one shift serves both."""
-        total = share_total(term)
-        if total is None:
+        total = share_of(term)
+        if not isinstance(total, Reduced):
             return None
         parts = scaled_term(self, total.inner)
         terms, _ = scaled.shifted(parts, total.axes)
@@ -146,18 +142,8 @@ class Evaluator:
         return labelled("WeightedSoftmax", share, parts.scale_or_zero(), parts.mantissa_or_one())
 
 
-def share_total(term: Term) -> Reduced | None:
-    for atom, power in term.factors:
-        is_total = isinstance(atom, Reduced) and atom.op == "ReduceSum" and atom.keep
-        if is_total and power == -1 and atom.operands[0] == term.without(atom):
-            assert isinstance(atom, Reduced)
-            return atom
-    return None
-
-
 def _fits(term: Term) -> bool:
-    total = share_total(term.unit)
-    return not reach(term).large or total is not None
+    return not reach(term).large or (share_of(term) is not None and term.is_nonnegative)
 
 
 def evaluator_for(root: Value, term: Term) -> Evaluator:

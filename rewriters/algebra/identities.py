@@ -62,7 +62,7 @@ def add(terms: Sequence[Term]) -> Term:
 
 
 def _order(term: Term) -> list[tuple[int, float]]:
-    return [(key.serial, weight) for key, weight in (*term.factors, *term.exponent)]
+    return [(a.serial, n) for a, n in term.factors] + [(v.serial, n) for v, n in term.exponent]
 
 
 def _summands(term: Term) -> Sequence[Term]:
@@ -263,7 +263,7 @@ def _absorb_pair(term: Term, atom: Atom, a: Term, b: Term, step: float) -> Term 
     """exp a / (exp a + exp b) is a sigmoid, and (exp a - exp b) / (exp a + exp b) a tanh."""
     for other, power in term.factors:
         if isinstance(other, Difference) and {*other.operands} == {a, b} and power * step <= -1:
-            tanh = Hyperbolic.term(term.builder, (other.first / other.second) ** 0.5)
+            tanh = -Hyperbolic.term(term.builder, (other.second / other.first) ** 0.5)
             return term * (tanh * atom.as_term() / other.as_term()) ** -step
     for own, rival in sorted([(a, b), (b, a)], key=lambda pair: pair[0].is_constant):
         if _holds(term, own, -step) and (own.exponent or step < 0):

@@ -14,6 +14,7 @@ from onnx_stable.rewriters.algebra.scaling import (
     expanded,
     has_no_negatives,
     scaled_term,
+    share_of,
     split_extent,
 )
 from onnx_stable.rewriters.algebra.terms import (
@@ -67,6 +68,7 @@ def _log_of_product(evaluator: Evaluator, term: Term) -> Value:
         atom: named * power
         for atom, power in term.factors
         if is_nonnegative(atom)
+        and not share_of(term)
         and not reach(atom.as_term()).large
         and not isinstance(atom, Reduced | Sum)
         and (named := _log_of_atom(evaluator, atom))

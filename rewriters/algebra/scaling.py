@@ -19,6 +19,7 @@ from onnx_stable.rewriters.algebra.terms import (
     Cumulative,
     Difference,
     Extent,
+    Extreme,
     Group,
     Hyperbolic,
     LogisticGap,
@@ -44,6 +45,11 @@ _MOST_TAME_FACTORS = 3
 @memoized
 def scaled_term(evaluator: Evaluator, term: Term) -> Scaled:
     term, sizes = split_extent(term)
+    if (whole := share_of(term)) and len(term.factors) + len(term.exponent) > 2:
+        # Above and below the line, the part must round alike for the two to cancel.
+        term = (
+            Group.term(term.builder, term.unit.without(whole)) / whole.as_term() * term.coefficient
+        )
     coefficient, offset = term.coefficient, 0
     if coefficient and abs(math.log(abs(coefficient))) > ORDINARY_LEVEL:
         offset = round(math.log(abs(coefficient)))
@@ -81,6 +87,17 @@ def scaled_term(evaluator: Evaluator, term: Term) -> Scaled:
         return Scaled(product, expanded(scale, sizes), tame)
     assert product is not None
     return Scaled(expanded(product, sizes), None, tame)
+
+
+def share_of(term: Term) -> Sum | Reduced | None:
+    """For a multiple of t / (t + ...) or of t / sum(t): the divisor."""
+    for atom, power in term.factors:
+        is_total = isinstance(atom, Reduced) and atom.op == "ReduceSum" and atom.keep
+        if power == -1 and (is_total or isinstance(atom, Sum)):
+            assert isinstance(atom, Sum | Reduced)
+            if term.unit.without(atom) in [each.unit for each in atom.operands]:
+                return atom
+    return None
 
 
 def split_extent(term: Term) -> tuple[Term, list[Value]]:
@@ -127,7 +144,9 @@ def _scaled_atom(evaluator: Evaluator, atom: Atom) -> Scaled:
             return Scaled(elementwise.expm1(a - larger) - elementwise.expm1(b - larger), larger)
         case LogisticGap(first, second):
             return _logistic_gap(evaluator.exponent(first), evaluator.exponent(second))
-        case Reduced("ReduceSum" | "ReduceMean" as op, inner, axes, keep):
+        case Extreme(op, terms):
+            return scaled.extreme(op, [parts(term) for term in terms])
+        case Reduced(op, inner, axes, keep) if op != "ReduceProd":
             return scaled.total(parts(inner), axes, keep, op)
         case Reduced("ReduceProd", inner, axes, keep) if not inner.is_nonnegative:
             factors = parts(inner)

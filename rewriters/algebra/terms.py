@@ -337,6 +337,7 @@ def shape(atom: Atom) -> Shape:
     return dims.broadcast(*(term.shape for term in atom.operands))
 
 
+@memoized
 def stand_in(term: Term) -> Value:
     """A value with the term's shape, to infer shapes with."""
     return term.builder.placeholder(FLOAT64, term.shape)

@@ -48,10 +48,11 @@ def fused(
     if attributes is not None:
         attributes |= {"element_type": tensors[0].dtype, "compute_type": tensors[0].dtype}
         if _define(builder, name, standard, len(tensors), [*settings], [*attributes]):
-            outputs = builder.node(f"{DOMAIN}::{name}", tensors, attributes, len(shapes) or 1)
-            for output, shape in zip(outputs, shapes or [None], strict=True):
+            shapes = shapes or [broadcast(*map(shape_of, tensors))]
+            outputs = builder.node(f"{DOMAIN}::{name}", tensors, attributes, len(shapes))
+            for output, shape in zip(outputs, shapes, strict=True):
                 labelled(f"{DOMAIN}.{name}", output, *tensors)
-                assume_shape(output, broadcast(*map(shape_of, tensors)) if shape is None else shape)
+                assume_shape(output, shape)
             return outputs
     return [labelled(name, each, *tensors) for each in _listed(standard(*tensors, **settings))]
 

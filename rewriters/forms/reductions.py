@@ -7,6 +7,7 @@ import numpy as np
 from onnx_stable._graph.builder import exp, log, minimum
 from onnx_stable._graph.constants import numpy_type
 from onnx_stable._graph.dims import Axes, broadcast, reduced
+from onnx_stable._graph.dtypes import FLOAT64
 from onnx_stable._graph.shapes import shape_of
 from onnx_stable._graph.values import Reference, Value
 from onnx_stable.rewriters.forms import scaled
@@ -28,7 +29,9 @@ def _log_softmax(x: Value, axes: Axes) -> Value:
 def log_softmax(x: Value, axes: Axes, *, by_hand: bool) -> Value:
     """Beside a +inf, a hand-written softmax is rightly 0, where the operators give NaN."""
     builder = x.builder
-    if not by_hand and not (builder.custom and axes.single is not None):
+    # onnxruntime's float64 LogSoftmax does not spread a NaN over its row.
+    may_use_operator = not by_hand and (x.dtype != FLOAT64 or axes.onward_from is not None)
+    if may_use_operator and not (builder.custom and axes.single is not None):
         return builder.normalize("LogSoftmax", x, axes) or _log_softmax(x, axes)
     return fused("LogSoftmax", _log_softmax, x, axes=axes)[0]
 

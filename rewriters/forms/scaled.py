@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from onnx_stable._graph.builder import exp, floor, log, maximum, minimum, where
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.values import Reference, Value
+from onnx_stable.rewriters.forms.fused import labelled
 
 # Within exp(+-12) nothing is rescaled, so ordinary inputs round as they did in the naive graph.
 ORDINARY_LEVEL = 12.0
@@ -56,7 +57,8 @@ def shift_for(size: Value, ordinary: float = ORDINARY_LEVEL) -> Value:
 
     An infinite level gets no shift: the naive arithmetic is then the right one.
     """
-    return size.builder.keep_where((abs(size) > ordinary) & (abs(size) < math.inf), floor(size))
+    is_far = (abs(size) > ordinary) & (abs(size) < math.inf)
+    return labelled("Shift", size.builder.keep_where(is_far, floor(size)), size)
 
 
 def multiply_out(x: Scaled, shift: Value | None = None) -> Value:
@@ -71,7 +73,7 @@ def multiply_out(x: Scaled, shift: Value | None = None) -> Value:
     # The cap keeps 0 * inf away, and two halves span the whole range of the mantissa.
     cap = scale.builder.infinite_where(abs(x.mantissa) > 0, scale.dtype)
     half = exp(minimum(scale, cap) * 0.5)
-    return x.mantissa * half * half
+    return labelled("MulExp", x.mantissa * half * half, x.mantissa, scale)
 
 
 def tamed(x: Scaled, ordinary: float = ORDINARY_LEVEL) -> Scaled:
@@ -100,14 +102,22 @@ def add(terms: Sequence[Scaled]) -> Scaled:
     return Scaled(add_all(*(multiply_out(term, shift) for term in terms)), shift, tame=True)
 
 
-def shifted(x: Scaled, axes: Axes) -> tuple[Value, Value]:
+def extreme(op: str, terms: Sequence[Scaled]) -> Scaled:
+    """Max or Min of nonnegative terms. The winner keeps its bits, so it can cancel against itself."""
+    pick = maximum if op == "Max" else minimum
+    shift = shift_for(functools.reduce(pick, map(level, terms)))
+    mantissa = functools.reduce(pick, (multiply_out(term, shift) for term in terms))
+    return Scaled(mantissa, shift, tame=True)
+
+
+def shifted(x: Scaled, axes: Axes, peak: str = "ReduceMax") -> tuple[Value, Value]:
     """The terms of a sum over the axes, safe to add, and the shift that made them so."""
-    shift = shift_for(x.any_part.builder.reduce("ReduceMax", level(x), axes))
+    shift = shift_for(x.any_part.builder.reduce(peak, level(x), axes))
     return multiply_out(x, shift), shift
 
 
 def total(x: Scaled, axes: Axes, keep: bool | Reference, op: str = "ReduceSum") -> Scaled:
     builder = x.any_part.builder
-    terms, shift = shifted(x, axes)
+    terms, shift = shifted(x, axes, op if op == "ReduceMin" else "ReduceMax")
     mantissa = builder.reduce(op, terms, axes, keep)
     return Scaled(mantissa, builder.drop_axes(shift, axes, keep), tame=True)

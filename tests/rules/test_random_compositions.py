@@ -1,0 +1,156 @@
+"""Seeded random graphs: no value that was right becomes wrong, and the other promises hold.
+
+ONNX_STABLE_TEST_SCALE=100 runs a hundred times as many.
+"""
+
+import os
+
+import numpy as np
+import pytest
+from harness import describe, is_right, rewritten, run_original, runs_of
+from sketch import F16, F32, F64, Graph, exp, log, op, sigmoid, softmax, tanh
+from truth import rounding_noise, truth
+
+COUNT = 100 * int(os.environ.get("ONNX_STABLE_TEST_SCALE", "1"))
+SIZE = 3
+
+SOURCES = [
+    lambda x: exp(x),
+    lambda x: exp(x),
+    lambda x: exp(-x),
+    lambda x: exp(x * 2),
+    lambda x: exp(x - x.max()),
+    lambda x: sigmoid(x),
+    lambda x: 1 - sigmoid(x),
+    lambda x: softmax(x),
+    lambda x: softmax(x, 0),
+    lambda x: 1 - tanh(x) ** 2,
+    lambda x: log(1 + exp(x)),
+    lambda x: x,
+    lambda x: op.Abs(x),
+]
+UNARY = [
+    lambda a: -a,
+    lambda a: 1 - a,
+    lambda a: a - 1,
+    lambda a: 1 + a,
+    lambda a: a + 1e-3,
+    lambda a: a * 0.5,
+    lambda a: a * -3,
+    lambda a: op.Abs(a),
+    lambda a: op.Sqrt(a),
+    lambda a: op.Reciprocal(a),
+    lambda a: a**2,
+    lambda a: a**-0.5,
+    lambda a: a**3,
+    lambda a: a.T,
+    lambda a: a / a.sum(),
+    lambda a: a / (1 + a),
+    lambda a: a * log(a),
+    lambda a: log(a),
+    lambda a: op.Relu(a),
+    lambda a: op.Gather(a, [2, 0, 0], axis=1),
+    lambda a: op.Gather(op.Concat(a, a * 2, axis=0), [5, 0, 4]),
+    lambda a: op.Reshape(op.Reshape(a, [-1]), [SIZE, SIZE]),
+]
+# Each with the first opset that has it. They are broadcast back to a square afterwards.
+REDUCTIONS = [
+    (7, lambda a: a.sum()),
+    (7, lambda a: a.sum(0, keep=False)),
+    (7, lambda a: a.sum(1, keep=False).unsqueeze(1)),
+    (7, lambda a: a.sum(None)),
+    (7, lambda a: a.mean()),
+    (7, lambda a: a.max()),
+    (7, lambda a: a.reduce("ReduceMin", 0)),
+    (7, lambda a: a.reduce("ReduceProd")),
+    (14, lambda a: op.CumSum(a, np.int64(1))),
+    (14, lambda a: op.CumSum(a, np.int64(0), exclusive=1, reverse=1)),
+    (11, lambda a: op.Pad(op.Slice(a, [1], [SIZE], [1]), [0, 1, 0, 0])),
+    (14, lambda a: op.Trilu(a)),
+]
+BINARY = [
+    *[lambda a, b: a * b, lambda a, b: a / b, lambda a, b: a + b] * 3,
+    lambda a, b: a - b,
+    lambda a, b: a @ b,
+    lambda a, b: a / (a + b),
+    lambda a, b: op.Sum(a, b, a),
+    lambda a, b: op.Max(a, b),
+    lambda a, b: op.Min(a, b),
+    lambda a, b: op.Where(np.eye(SIZE, dtype=bool), a, b),
+    lambda a, b: log(a) - log(b),
+]
+
+
+def random_model(rng):
+    dtype = rng.choice([F32] * 5 + [F64] * 2 + [F16])
+    graph = Graph(dtype, int(rng.choice([9, 11, 13, 17, 18, 21])))
+    shape = [SIZE, SIZE] if rng.random() < 0.5 else ["rows", "columns"]
+    inputs = [graph.input(name, shape) for name in "xyz"]
+
+    def pick(options):
+        return options[rng.integers(len(options))]
+
+    pool = [pick(SOURCES)(pick(inputs)) for _ in range(3)]
+    for _ in range(rng.integers(1, 6)):
+        recent, kind = pool[-1] if rng.random() < 0.7 else pick(pool), rng.random()
+        if kind < 0.35:
+            pool.append(pick(UNARY)(recent))
+        elif kind < 0.55:
+            reduced = pick([make for first, make in REDUCTIONS if first <= graph.opset])(recent)
+            combine = pick([op.Mul, op.Div, op.Add, None])
+            pool.append(combine(pick(pool), reduced) if combine else op.Expand(reduced, [SIZE] * 2))
+        else:
+            pool.append(pick(BINARY)(recent, pick(pool)))
+    outputs = [log(pool[-1])] if rng.random() < 0.6 else [pool[-1]]
+    if rng.random() < 0.3 and (also := pick(pool[:-1])) not in inputs:
+        outputs.append(also)
+    return graph.model(*outputs), dtype
+
+
+def random_feeds(rng, dtype):
+    limits = np.finfo(dtype)
+    edge = np.log(float(limits.max))
+    special = [
+        0,
+        0,
+        1,
+        -1,
+        -np.inf,
+        -np.inf,
+        np.inf,
+        limits.max,
+        limits.min,
+        limits.smallest_subnormal,
+    ]
+    for spread, share in ((2, 0.0), (edge / 4, 0.05), (edge, 0.05), (2, 0.3), (None, 0.1)):
+        feeds = {}
+        for name in "xyz":
+            values = rng.normal(size=(SIZE, SIZE)) * (spread or 1)
+            if spread is None:
+                values = np.ldexp(
+                    values / 8, rng.integers(limits.minexp, limits.maxexp, values.shape)
+                )
+            chosen = rng.random(values.shape) < share
+            feeds[name] = np.where(chosen, rng.choice(special, values.shape), values).astype(dtype)
+        yield feeds
+
+
+@pytest.mark.parametrize("seed", range(COUNT))
+def test_no_right_value_becomes_wrong(seed):
+    rng = np.random.default_rng(seed)
+    model, dtype = random_model(rng)
+    mode = "custom" if seed % 2 else "standard"
+    result = rewritten(model, mode, enable=["all"] if seed % 3 == 0 else [])
+    for feeds in random_feeds(rng, dtype) if result.sites else ():
+        expected = truth(model, feeds)
+        was_right = [
+            is_right(*pair) for pair in zip(run_original(model, feeds), expected, strict=True)
+        ]
+        for outputs in runs_of(result, feeds, mode):
+            slack = None
+            for position, (got, want) in enumerate(zip(outputs, expected, strict=True)):
+                if (was_right[position] & ~is_right(got, want)).any():
+                    # Where single roundings move the original as far, it was right by luck.
+                    slack = slack or rounding_noise(model, feeds, float(np.finfo(dtype).eps))
+                    wrong = was_right[position] & ~is_right(got, want, slack=slack[position])
+                    assert not wrong.any(), describe(np.argwhere(wrong), got, want, feeds)
