@@ -15,7 +15,7 @@ from onnx_stable._verify.formats import BFLOAT16, FORMATS
 from onnx_stable._verify.interpreter import RunError
 from onnx_stable._verify.judge import Judge
 from onnx_stable._verify.judge.operators import ELEMENTWISE
-from onnx_stable._verify.program import Array, Program
+from onnx_stable._verify.program import Array, Block, Program
 from onnx_stable._verify.runtime import Runtime, Session, Stepper, library_for
 from onnx_stable._verify.trials import Trials
 
@@ -163,7 +163,7 @@ class Bench:
             old, new = onnx.ModelProto(), onnx.ModelProto()
             old.CopyFrom(self.old)
             new.CopyFrom(self.new)
-            for tensor in (*old.graph.initializer, *new.graph.initializer):
+            for tensor in (*_constants(old), *_constants(new)):
                 array = _renumbered(_resized(numpy_helper.to_array(tensor), sizes), sizes, limit)
                 tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
             samples = {
@@ -182,6 +182,11 @@ class Bench:
         if before.shape != after.shape or not before.size:
             return False
         return np.allclose(before.astype(float), after.astype(float), limit, limit, True)
+
+
+def _constants(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    for block in Block(model.graph).blocks():
+        yield from (t for t in block.constants.values() if isinstance(t, onnx.TensorProto))
 
 
 def _joined(*parts: str) -> str:

@@ -17,6 +17,7 @@ from onnx_stable._verify.trials import Trial
 _ROUNDINGS = 4  # how many rounding errors of each input and each node are excused
 _MARGIN = 2  # a value must miss the tolerance by this factor, so that one ULP decides nothing
 _MOST_PROBES = 8
+_MOST_IN_LOG_SPACE = 100
 _PLOTTED = 256  # points from one trial
 
 BROKE = "a value that was right is now wrong"
@@ -55,7 +56,11 @@ class _Tolerance:
         self.form = form = judge.coarsest
         true = truth.values.ravel()
         self.size = np.where(np.isfinite(true), np.abs(true), 0)
-        self.underflow = form.smallest_normal + _flushed(trial, driven, form)
+        sizes = (np.abs(trial.feeds[name].astype(np.float64)) for name in driven)
+        self._largest = max((s.max(initial=0, where=np.isfinite(s)) for s in sizes), default=0)
+        # Softmax kernels flush a subnormal probability to zero, and an input may multiply it.
+        flushed = min(form.smallest_normal, FLOAT32.smallest_normal) * self._largest
+        self.underflow = form.smallest_normal + flushed
         self.basic = form.tolerance * self.size + self.underflow
         self.conditioning = np.zeros(true.shape)
         self.noise = np.zeros(true.shape)
@@ -78,14 +83,11 @@ class _Tolerance:
 
     @property
     def to_mend(self) -> Array:
-        return np.asarray(self.basic + self.conditioning + self.noise + self.form.tolerance)
-
-
-def _flushed(trial: Trial, driven: Sequence[str], form: Format) -> float:
-    """Softmax kernels flush a subnormal probability to zero, and an input may then multiply it."""
-    sizes = (np.abs(trial.feeds[name].astype(np.float64)) for name in driven)
-    largest = max((size.max(initial=0, where=np.isfinite(size)) for size in sizes), default=0)
-    return min(form.smallest_normal, FLOAT32.smallest_normal) * float(largest)
+        """Beyond overflow a stable form works in log space, where an exponent of 800 rounds as
+        any 800 does. Half types do that in float32, which costs them nothing."""
+        log_space = 1 if self.form.is_half else np.clip(self._largest / 8, 1, _MOST_IN_LOG_SPACE)
+        rounding = self.form.tolerance * (self.size + 1) + self.noise
+        return np.asarray(log_space * rounding + self.conditioning + self.underflow)
 
 
 class _Pair:

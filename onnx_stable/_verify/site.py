@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,7 +18,8 @@ from onnx_stable._verify.trials import ORDINARY, Trial
 
 MOST_TRIALS = 600
 _ELEMENT_BUDGET = 3_000_000  # over all the trials at one set of shapes
-_CONFIRMING_TRIALS = 11  # at the site's own shapes, after the rest at reduced ones
+_WORK_BUDGET = 20_000_000  # values computed by the judge, likewise
+_CONFIRMING_TRIALS = 12  # at the site's own shapes, after the rest at reduced ones
 _MOST_LISTED = 128  # input elements searched for those that an output element depends on
 _ENOUGH_FAULTS = 24
 MODEL_INPUTS = "the whole model's inputs"
@@ -59,10 +60,15 @@ class SiteJudge:
     def _drive_all(self) -> Bench:
         own = self._bench
         reduced = own.reduced()
+        if reduced:
+            try:
+                self._drive(reduced, _trials(reduced, MOST_TRIALS, _WORK_BUDGET))
+            except (RewrittenFails, _Mismatch):
+                # A branch that ordinary values pass over may be tied to the site's own shapes.
+                reduced, self._score = None, Score(own.is_elementwise)
         main = reduced or own
-        if main.size > MOST_ELEMENTS:
-            raise TooLarge
-        self._drive(main, itertools.islice(main.trials(), _affordable(main, MOST_TRIALS)))
+        if not reduced:
+            self._drive(own, _trials(own, MOST_TRIALS, _WORK_BUDGET))
         if not main.original_loads:
             self._notes.append(
                 "onnxruntime cannot run the original as it stands; its figures come from running "
@@ -71,11 +77,8 @@ class SiteJudge:
         if not self._score.faults:
             self._compare_empty()
         try:
-            if reduced and own.size > MOST_ELEMENTS:
-                raise TooLarge
             if reduced:
-                count = _affordable(own, _CONFIRMING_TRIALS)
-                self._drive(own, itertools.islice(own.trials(), count))
+                self._drive(own, _trials(own, _CONFIRMING_TRIALS, _WORK_BUDGET // 20))
         except TooLarge:
             if self._context.has_new_weights:  # the reduced site holds only a corner of them
                 raise
@@ -172,8 +175,15 @@ def _shapes(trial: Trial) -> tuple[tuple[int, ...], ...]:
     return tuple(value.shape for value in trial.feeds.values())
 
 
-def _affordable(bench: Bench, wanted: int) -> int:
-    return min(wanted, max(_ELEMENT_BUDGET // max(bench.size, 1), 4))
+def _trials(bench: Bench, most: int, work: int) -> Iterator[Trial]:
+    """As many as the budgets allow. They count work, not time, so every machine judges alike."""
+    if bench.size > MOST_ELEMENTS:
+        raise TooLarge
+    least = min(most // 3, _CONFIRMING_TRIALS + 1)
+    for done, trial in enumerate(itertools.islice(bench.trials(), most)):
+        if done > least and (done * bench.size > _ELEMENT_BUDGET or bench.judge.spent > work):
+            return
+        yield trial
 
 
 def _require_alike(results: Iterable[tuple[Array, Array]]) -> None:

@@ -266,7 +266,7 @@ class Verifier:
             note = f"the whole models were not compared: the original does not run: {errors[0]}"
             return replace(run, notes=(note + hint,))
         notes = [
-            f"onnxruntime refuses the {side} model, so it was run node by node: {error}"
+            f"the {side} model does not run as a whole here, so it was run node by node: {error}"
             for side, error in zip(("original", "rewritten"), errors, strict=True)
             if error
         ]

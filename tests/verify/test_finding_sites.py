@@ -187,7 +187,7 @@ def test_tf2onnx_nodes_are_judged_though_the_original_does_not_load():
     )
     result = verify(model("y = Log1p(x)"), model(careful))
     assert result.passed
-    assert "refuses the original" in result.model.notes[0]
+    assert "original model does not run" in result.model.notes[0]
     assert not verify(model("y = Log1p(x)"), model(ONE + "u = Add(x, one) y = Log(u)"))
 
 
@@ -196,3 +196,17 @@ def test_bfloat16_is_judged_though_the_cpu_has_no_kernels():
     wide = "v = Cast<to = 1>(x) l = LogSoftmax<axis = {}>(v) y = Cast<to = 16>(l)"
     assert verify(model(LOG_SOFTMAX, **types), model(wide.format(1), **types)).passed
     assert not verify(model(LOG_SOFTMAX, **types), model(wide.format(0), **types)).passed
+
+
+def test_a_rare_branch_that_is_tied_to_the_real_shapes_is_no_failure():
+    types = {"inputs": "float[2, 200] x", "outputs": "float[2, 200] y"}
+    body = (
+        number("limit", 50.0)
+        + """
+        top = ReduceMax<keepdims = 0>(x) large = Greater(top, limit)
+        y = If(large) <else_branch = b () => (float[2, 200] u) { u = LogSoftmax(x) },
+            then_branch = a () => (float[2, 200] t) {
+                all = Constant<value = int64[1] {400}>() flat = Reshape(x, all)
+                own = Shape(x) back = Reshape(flat, own) t = LogSoftmax(back) }>"""
+    )
+    assert verify(model(LOG_SOFTMAX, **types), model(body, **types)).passed

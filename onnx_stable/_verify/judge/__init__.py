@@ -36,6 +36,7 @@ class Judge:
 
     def __init__(self, program: Program) -> None:
         self._evaluator = Evaluator(program)
+        self.spent = 0  # values computed so far
 
     @property
     def coarsest(self) -> Format:
@@ -130,6 +131,7 @@ class Judge:
     def _enclose(self, exact: Mapping[str, Any], doubt: Doubt) -> tuple[Array, Array, Array]:
         self._evaluator.doubt, self._evaluator.work = doubt, 0
         (result,) = self._evaluator.run(exact)
+        self.spent += self._evaluator.work
         if not isinstance(result, Exact):
             return result.astype(np.float64), np.zeros(result.shape), np.zeros(result.shape, bool)
         enclosed = [reals.enclose(value) for value in result.table]
