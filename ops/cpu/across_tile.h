@@ -58,11 +58,15 @@ class AcrossTile {
   OS_INLINE V peak(int64_t group) const { return largest_key<Row>(vectors_of(group)); }
 
   OS_INLINE typename Row::Sums sums(int64_t group, const typename Row::Frame& frame) const {
-    return sum_terms_inline<Row>(is_usual<Row>(frame), frame, vectors_of(group),
-                                 ahead_.moved(group * group_bytes_));
+    return sum_terms<Row>(is_usual<Row>(frame), frame, vectors_of(group),
+                          ahead_.moved(group * group_bytes_));
   }
 
   OS_NOINLINE void emit(const typename Row::Result* results) {
+    if (Row::has_peak && packed_[0] && is_stored_as<C>(problem_.type) &&
+        2 * place_.span > V::width && place_.span < V::width) {
+      return emit_rows(results);
+    }
     const int64_t rows = place_.rows, group_bytes = group_bytes_;
     const bool packed = packed_[0];
     for (int64_t j = 0; j < place_.span; ++j) {
@@ -134,6 +138,22 @@ class AcrossTile {
       rows = staged_.get();
     }
     rows_to_panel(rows, padded_rows(), place_.span, panel_[operand], stride_);
+  }
+
+  // A row that nearly fills a vector is cheaper to emit from the tensor than to transpose back.
+  // Its vector spills into the next row, which is written after it.
+  void emit_rows(const typename Row::Result* results) const {
+    const int64_t length = place_.span, last = place_.rows - 1;
+    const C* in = static_cast<const C*>(problem_.input[0]) + place_.first_row * length;
+    C* out = static_cast<C*>(problem_.output[0]) + place_.first_row * length;
+    const auto of_row = [&](uint64_t r, V x) {
+      return Row::emit(spread_lane(results[r / V::width], r % V::width), x, x);
+    };
+    for (int64_t r = 0; r < last; ++r) of_row(r, V::load(in + r * length)).store(out + r * length);
+    C row[V::width] = {};
+    memcpy(row, in + last * length, length * sizeof(C));
+    of_row(last, V::load(row)).store(row);
+    memcpy(out + last * length, row, length * sizeof(C));
   }
 
   void store_packed() {

@@ -8,30 +8,6 @@
 namespace onnx_stable {
 namespace {
 
-template <class C, int N>
-OS_INLINE Tuple<Vec<C>, N> spread_lane(const Tuple<Vec<C>, N>& values, int64_t lane) {
-  Tuple<Vec<C>, N> spread;
-  for (int i = 0; i < N; ++i) spread[i] = Vec<C>(values[i].lane(lane));
-  return spread;
-}
-
-// Given one vector per lane, merges the lanes of vector i into lane i of the result.
-template <class C, int N, class Merge>
-OS_INLINE Tuple<Vec<C>, N> fold_lanes(Tuple<Vec<C>, N>* vectors, Merge merge) {
-  for (int count = Vec<C>::width / 2; count > 0; count /= 2) {
-#pragma GCC unroll 1
-    for (int i = 0; i < count; ++i) {
-      Tuple<Vec<C>, N> even, odd;
-      for (int part = 0; part < N; ++part) {
-        even[part] = alternate<0>(vectors[2 * i][part], vectors[2 * i + 1][part]);
-        odd[part] = alternate<1>(vectors[2 * i][part], vectors[2 * i + 1][part]);
-      }
-      vectors[i] = merge(even, odd);
-    }
-  }
-  return vectors[0];
-}
-
 template <class Row, class C>
 class AlongTile {
  public:
@@ -90,7 +66,7 @@ class AlongTile {
     for (int64_t r = 0; r < place_.rows; ++r) {
       const Vectors<C> in = vectors_of(r);
       const typename Row::Frame frame = spread_lane(frames, r);
-      sums[r] = sum_terms_inline<Row>(usual, frame, in, lookahead(r, 0));
+      sums[r] = sum_terms<Row>(usual, frame, in, lookahead(r, 0));
       if (rest == 0) continue;
       Row::add(sums[r], frame, select(fresh, V::load(in.a + last_), V(Row::padding)),
                select(fresh, V::load(in.b + last_), V(0)));

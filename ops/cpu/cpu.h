@@ -17,7 +17,7 @@ void run_tasks(const Pool& pool, int64_t tasks, void (*task)(const void*, int64_
                const void* data);
 
 // kernels.cpp, compiled for one instruction set. The problem must have an output that is not empty.
-// Work is divided by shape alone, so the result has the same bits for any number of threads.
+// Sums are divided by shape alone, so the result has the same bits for any number of threads.
 struct InstructionSet {
   const char* name;
   void (*run)(const Problem&, const Pool&);

@@ -25,10 +25,6 @@ template <class C>
 struct Vectors {
   const C *a, *b;
   int64_t stride, count;
-
-  OS_INLINE Vectors part(int64_t first, int64_t longest) const {
-    return {a + first * stride, b + first * stride, stride, least(longest, count - first)};
-  }
 };
 
 // Memory that a later pass will need. The pass that takes exponentials asks for a little of it
@@ -48,6 +44,12 @@ struct Lookahead {
     }
   }
 
+  // An op without a peak takes its exponentials, if any, when it emits.
+  template <class Row>
+  OS_INLINE void visit(int64_t vector, int64_t) const {
+    if (Row::has_peak) fetch<Row>(vector);
+  }
+
   OS_INLINE Lookahead moved(int64_t bytes) const {
     return {{input[0] + bytes, input[1] + bytes}, output + bytes, step};
   }
@@ -55,6 +57,30 @@ struct Lookahead {
 
 OS_INLINE uintptr_t address_of(Type type, const void* tensor, int64_t offset) {
   return reinterpret_cast<uintptr_t>(tensor) + offset * size_of(type);
+}
+
+template <class C, int N>
+OS_INLINE Tuple<Vec<C>, N> spread_lane(const Tuple<Vec<C>, N>& values, int64_t lane) {
+  Tuple<Vec<C>, N> spread;
+  for (int i = 0; i < N; ++i) spread[i] = Vec<C>(values[i].lane(lane));
+  return spread;
+}
+
+// Given one vector per lane, merges the lanes of vector i into lane i of the result.
+template <class C, int N, class Merge>
+OS_INLINE Tuple<Vec<C>, N> fold_lanes(Tuple<Vec<C>, N>* vectors, Merge merge) {
+  for (int count = Vec<C>::width / 2; count > 0; count /= 2) {
+#pragma GCC unroll 1
+    for (int i = 0; i < count; ++i) {
+      Tuple<Vec<C>, N> even, odd;
+      for (int part = 0; part < N; ++part) {
+        even[part] = alternate<0>(vectors[2 * i][part], vectors[2 * i + 1][part]);
+        odd[part] = alternate<1>(vectors[2 * i][part], vectors[2 * i + 1][part]);
+      }
+      vectors[i] = merge(even, odd);
+    }
+  }
+  return vectors[0];
 }
 
 template <class Row, class C>
@@ -75,15 +101,17 @@ OS_INLINE Vec<C> largest_key(const Vectors<C>& in) {
 // rounding error barely grows with the length of a row.
 constexpr int64_t kRunLength = 16, kBlockLength = 8 * kRunLength;
 
-template <class Row, class C>
+// side.visit<Row>(i, offset) is called along with each vector.
+template <class Row, class C, class Side>
 OS_INLINE typename Row::Sums sum_block(const typename Row::Frame& frame, const Vectors<C>& in,
-                                       const Lookahead& ahead) {
+                                       int64_t first, Side& side) {
   typename Row::Sums total = Row::none();
-  for (int64_t i = 0; i < in.count;) {
+  for (int64_t i = first; i < in.count;) {
     typename Row::Sums run = Row::none();
     for (const int64_t end = least(in.count, i + kRunLength); i < end; ++i) {
-      if (Row::has_peak) ahead.fetch<Row>(i);
-      Row::add(run, frame, Vec<C>::load(in.a + i * in.stride), Vec<C>::load(in.b + i * in.stride));
+      const int64_t at = i * in.stride;
+      Row::add(run, frame, Vec<C>::load(in.a + at), Vec<C>::load(in.b + at));
+      side.template visit<Row>(i, at);
     }
     total = Row::merge(total, run);
   }
@@ -101,34 +129,55 @@ OS_INLINE bool is_usual(const typename Row::Frame& frame) {
   }
 }
 
-template <class Row, class C>
+template <class Row, class C, class Side>
 OS_INLINE typename Row::Sums sum_usual_block(typename Row::Frame frame, const Vectors<C>& in,
-                                             const Lookahead& ahead) {
+                                             int64_t first, Side& side) {
   if constexpr (Row::usually_zero >= 0) frame[Row::usually_zero] = Vec<C>(0);
-  return sum_block<Row>(frame, in, ahead);
+  return sum_block<Row>(frame, in, first, side);
 }
 
-template <class Row, class C>
-OS_NOINLINE typename Row::Sums sum_terms(const typename Row::Frame& frame, const Vectors<C>& in,
-                                         const Lookahead& ahead) {
-  if (in.count <= kBlockLength) {
-    return is_usual<Row>(frame) ? sum_usual_block<Row>(frame, in, ahead)
-                                : sum_block<Row>(frame, in, ahead);
+// The vectors from `first` on. Here and below, copies let the compiler keep things in registers.
+template <class Row, class C, class Side>
+OS_NOINLINE typename Row::Sums sum_pairwise(typename Row::Frame frame, Vectors<C> in, int64_t first,
+                                            Side& side) {
+  if (in.count - first > kBlockLength) {
+    const int64_t middle = first + round_up((in.count - first) / 2, kBlockLength);
+    const auto sums = sum_pairwise<Row, C>(frame, {in.a, in.b, in.stride, middle}, first, side);
+    return Row::merge(sums, sum_pairwise<Row>(frame, in, middle, side));
   }
-  const int64_t half = round_up(in.count / 2, kBlockLength);
-  const typename Row::Sums first = sum_terms<Row>(frame, in.part(0, half), ahead);
-  return Row::merge(first,
-                    sum_terms<Row>(frame, in.part(half, in.count), ahead.moved(half * ahead.step)));
+  Side copy = side;
+  typename Row::Frame own = frame;
+  auto sums = is_usual<Row>(own) ? sum_usual_block<Row>(own, in, first, copy)
+                                 : sum_block<Row>(own, in, first, copy);
+  side = copy;
+  return sums;
 }
 
-// sum_terms, with its common case inlined into a tile's loop over short rows.
-template <class Row, class C>
-OS_INLINE typename Row::Sums sum_terms_inline(bool usual, const typename Row::Frame& frame,
-                                              const Vectors<C>& in, const Lookahead& ahead) {
+// `usual` is is_usual(frame), which a caller may know for many rows at once.
+template <class Row, class C, class Side>
+OS_INLINE typename Row::Sums sum_terms(bool usual, const typename Row::Frame& frame,
+                                       const Vectors<C>& in, Side&& side) {
   if (in.count <= kBlockLength && (usual || !Row::has_peak))
-    return sum_usual_block<Row>(frame, in, ahead);
-  const typename Row::Frame copy = frame;  // so that the frame itself can stay in registers
-  return sum_terms<Row>(copy, Vectors<C>(in), Lookahead(ahead));
+    return sum_usual_block<Row>(frame, in, 0, side);
+  auto copy = side;
+  auto sums = sum_pairwise<Row>(frame, in, 0, copy);
+  side = copy;
+  return sums;
+}
+
+template <class Row, class C>
+constexpr bool kSumsExponentials = std::is_base_of_v<ExpSumSteps<Vec<C>>, Row>;
+
+template <class Row, class C>
+OS_NOINLINE void finish_groups(const typename Row::Frame* frames, const typename Row::Sums* sums,
+                               int64_t groups, typename Row::Result* results) {
+  if constexpr (kSumsExponentials<Row, C>) {
+    // As one loop the chain of dependent instructions is too long for groups to overlap.
+    for (int64_t g = 0; g < groups; ++g) results[g][1] = Row::others(frames[g], sums[g]);
+    for (int64_t g = 0; g < groups; ++g) results[g] = Row::result(frames[g][0], results[g][1]);
+  } else {
+    for (int64_t g = 0; g < groups; ++g) results[g] = Row::finish(frames[g], sums[g]);
+  }
 }
 
 }  // namespace

@@ -156,7 +156,7 @@ class ProductBlock {
     if (top == kHidden) return top + sum_of_lanes(any_nan);  // masks make many such entries
     const typename Row::Frame frame = Row::frame(V(top));
     const auto sums =
-        sum_terms<Row, C>(frame, {pairs, pairs, width, padded_depth_ / width}, Lookahead{});
+        sum_terms<Row, C>(false, frame, {pairs, pairs, width, padded_depth_ / width}, Lookahead{});
     return Row::finish(frame, {{V(sum_of_lanes(sums[0])), V(sum_of_lanes(sums[1]))}})[0].lane(0);
   }
 

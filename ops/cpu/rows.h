@@ -3,15 +3,10 @@
 
 #include "cpu/across_tile.h"
 #include "cpu/along_tile.h"
+#include "cpu/streamed_rows.h"
 
 namespace onnx_stable {
 namespace {
-
-template <class Row, class C>
-OS_NOINLINE typename Row::Result finish_rows(const typename Row::Frame& frame,
-                                             const typename Row::Sums& sums) {
-  return Row::finish(frame, sums);
-}
 
 template <template <class, class> class Tiling, class Row, class C>
 class RowRunner {
@@ -72,7 +67,7 @@ class RowRunner {
           frames[g] = Row::frame(Row::has_peak ? tile.peak(g) : V(0));
         }
         for (int64_t g = 0; g < groups; ++g) sums[g] = tile.sums(g, frames[g]);
-        for (int64_t g = 0; g < groups; ++g) results[g] = Row::finish(frames[g], sums[g]);
+        finish_groups<Row, C>(frames, sums, groups, results);
         if constexpr (Row::emits) {
           tile.emit(results);
         } else {
@@ -136,7 +131,8 @@ class RowRunner {
     for (int64_t t = 0; t < count; ++t) {
       const TilePlace place = place_of(first + t, 0);
       for (int64_t g = 0; g < groups_in(place); ++g) {
-        results[t * groups_ + g] = finish_rows<Row, C>(frame_of(t, g), sums[slot(t, 0, g)]);
+        const typename Row::Frame frame = frame_of(t, g);
+        finish_groups<Row, C>(&frame, sums + slot(t, 0, g), 1, results + t * groups_ + g);
       }
       if constexpr (!Row::emits) write_results(place, results + t * groups_);
     }
@@ -151,6 +147,12 @@ class RowRunner {
 
 template <class Row, class C>
 void run_rows(const Problem& problem, const Pool& pool) {
+  if constexpr (kSumsExponentials<Row, C>) {
+    using Along = StreamedRows<Row, C, true>;
+    using Across = StreamedRows<Row, C, false>;
+    if (Along::suits(problem)) return Along::run(problem, pool);
+    if (Across::suits(problem)) return Across::run(problem, pool);
+  }
   constexpr int64_t width = Vec<C>::width;
   const Walk &kept = problem.kept, &reduced = problem.reduced;
   const bool rows_side_by_side = kept.stride[0][0] == 1 && kept.size[0] >= width / 2;

@@ -63,24 +63,31 @@ struct ExpSumSteps : RowSteps<V> {
     sums[1] = mul_add(select(x == frame[0], V(0), e.fraction), e.power, sums[1]);
   }
 
-  // The row's log-sum-exp less its peak.
-  static OS_INLINE V excess(const Frame& frame, const Sums& sums) {
+  // The sum of the other terms, over the peak's.
+  static OS_INLINE V others(const Frame& frame, const Sums& sums) {
     const QuickExp<V> e = term(frame, frame[0]);
     const V top = e.fraction * e.power, rounder(FormatOf<V>::rounder);
     // The two sums differ by the number of elements that tie for the peak.
     const V ties = ((sums[0] - sums[1]) / top + rounder) - rounder;
-    const V others = sums[1] / top + (ties - V(1));
+    const V ratio = sums[1] / top + (ties - V(1));
     // An infinite peak decides the result alone, unless the row holds a NaN.
-    return select(is_finite(frame[0]) & is_finite(others), finite_log1p(others), sums[1] * V(0));
+    return select(is_finite(frame[0]), ratio, sums[1] * V(0));
   }
+
+  // The row's log-sum-exp less its peak. The second term keeps a NaN.
+  static OS_INLINE V excess(V others) { return finite_log1p(others) + others * V(0); }
 };
 
 template <class V>
 struct LogSumExp : ExpSumSteps<V> {
   static constexpr bool emits = false;
 
+  static OS_INLINE Tuple<V, 2> result(V peak, V others) {
+    return {{peak + ExpSumSteps<V>::excess(others), V(0)}};
+  }
+
   static OS_INLINE Tuple<V, 2> finish(const Tuple<V, 4>& frame, const Tuple<V, 2>& sums) {
-    return {{frame[0] + ExpSumSteps<V>::excess(frame, sums), V(0)}};
+    return result(frame[0], ExpSumSteps<V>::others(frame, sums));
   }
 };
 
@@ -88,8 +95,12 @@ template <class V>
 struct LogSoftmax : ExpSumSteps<V> {
   static constexpr bool emits = true;
 
+  static OS_INLINE Tuple<V, 2> result(V peak, V others) {
+    return {{peak, ExpSumSteps<V>::excess(others)}};
+  }
+
   static OS_INLINE Tuple<V, 2> finish(const Tuple<V, 4>& frame, const Tuple<V, 2>& sums) {
-    return {{frame[0], ExpSumSteps<V>::excess(frame, sums)}};
+    return result(frame[0], ExpSumSteps<V>::others(frame, sums));
   }
 
   static OS_INLINE V emit(const Tuple<V, 2>& row, V x, V) { return (x - row[0]) - row[1]; }
