@@ -1,4 +1,4 @@
-"""What the standard-operator forms cost beside the naive graphs: `python benchmarks/standard_forms.py`."""
+"""Times the standard forms beside the naive graphs: `python benchmarks/standard_forms.py`."""
 
 from __future__ import annotations
 

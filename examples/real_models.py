@@ -173,9 +173,7 @@ def float16_encoder(folder: Path) -> bool:
     for label, model in (("before", half), ("after", result.model)):
         states, overflowed = run_in_float16(model, feeds)
         errors.append(np.linalg.norm(states - true) / np.linalg.norm(true))
-        print(
-            f"  {label}: {overflowed} nodes overflow; relative error against float32 {errors[-1]:.1e}"
-        )
+        print(f"  {label}: {overflowed} nodes overflow; error against float32 {errors[-1]:.1e}")
     growth = result.model.ByteSize() / half.ByteSize() - 1
     print(f"  {len(result.sites)} sites; the file grows by {growth:.4%}")
     return bool(errors[1] < 0.01 < errors[0]) and growth < 0.01

@@ -1,4 +1,4 @@
-"""The rules, one family a file. Importing a family registers it; the first to fire on a root wins."""
+"""The rules, one family a file. Importing a family registers it, and the first to fire wins."""
 
 from importlib import import_module
 

@@ -88,7 +88,7 @@ def _softmax_in(dtype: int, softmax: Value) -> Value:
     if logits.op != "Add" or logits.dtype != FLOAT16:
         return builder.repeat(softmax, [builder.cast(_before_overflow(logits) or logits, dtype)])
     a, b = (builder.cast(_before_overflow(each) or each, dtype) for each in logits.inputs)
-    # Even float32 rounds a score beside a mask, so the two-sum's error goes back in after the shift.
+    # Even float32 rounds a score beside a mask, so that error goes back in after the shift.
     total = a + b
     b_part = total - a
     lost = finite_or_zero((a - (total - b_part)) + (b - b_part))

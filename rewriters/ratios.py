@@ -149,6 +149,18 @@ def softmax_backward(root: Value) -> Fix | None:
 
 
 @finds("Add", "Sub", "Sum")
+def huge_terms_cancel(root: Value) -> Fix | None:
+    """inf - inf, which second-order gradients are full of."""
+    sizes = [reach(read(each)) for each in root.inputs if follows_exponential(each)]
+    if sum(size.inverted and size.large is Degree.BADLY for size in sizes) < 2:
+        return None
+    term = _read_through(root)
+    return (
+        _fix(root, term) if term and not (reach(term).large and term.unit.is_nonnegative) else None
+    )
+
+
+@finds("Add", "Sub", "Sum")
 def difference_of_exponentials(root: Value) -> Fix | None:
     term = _read_through(root)
     atom = term and term.sole

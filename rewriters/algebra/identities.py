@@ -90,7 +90,11 @@ def _with_complement(terms: list[Term]) -> Term | None:
 
 def _named_pair(a: Term, b: Term) -> Term | None:
     builder = a.builder
-    shared = tuple(item for item in a.factors if item in b.factors)
+    shared = tuple(
+        (atom, min(power, b.power_of(atom), key=abs))
+        for atom, power in a.factors
+        if power * b.power_of(atom) > 0 and not (power - b.power_of(atom)) % 1
+    )
     common = Term(builder, 1.0, shared)
     a, b = a / common, b / common
     for first, second in ((a, b), (b, a)):

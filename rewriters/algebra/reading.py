@@ -67,7 +67,7 @@ def _reads(*ops: str) -> Callable[[Reader], Reader]:
 @memoized
 def follows_exponential(value: Value) -> bool:
     """The quick test: is there a path to this value from an Exp or its kin that can be read?"""
-    if value.op in _SOURCES:
+    if value.op in _SOURCES or (value.op == "Pow" and _constant_base(value)):
         return is_float(value)
     if not is_float(value):
         return False
@@ -245,8 +245,16 @@ def _product(value: Value) -> Term | None:
     return _if_exponential(a * b if value.op == "Mul" else a / b, a, b)
 
 
+def _constant_base(power: Value) -> float | None:
+    """As in 2 ^ x. Larger bases are the frequencies of position encodings, which stay in range."""
+    base = uniform(power.inputs[0]) if is_float(power.inputs[1]) else None
+    return base if base and 0 < base <= 10 and base != 1 else None
+
+
 @_reads("Reciprocal", "Sqrt", "Pow")
 def _power(value: Value) -> Term | None:
+    if value.op == "Pow" and (number := _constant_base(value)):
+        return exp_of(value.inputs[1]) ** math.log(number)
     base = read(value.inputs[0])
     power = uniform(value.inputs[1]) if value.op == "Pow" else -1 if value.op != "Sqrt" else 0.5
     if not power or not math.isfinite(power) or not base.is_exponential:

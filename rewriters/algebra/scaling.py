@@ -8,7 +8,7 @@ import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from onnx_stable._graph.builder import maximum, minimum, where
+from onnx_stable._graph.builder import exp, maximum, minimum, where
 from onnx_stable._graph.constants import stored
 from onnx_stable._graph.dtypes import BOOL
 from onnx_stable._graph.memo import memoized
@@ -22,12 +22,14 @@ from onnx_stable.rewriters.algebra.terms import (
     Extreme,
     Group,
     Hyperbolic,
+    Logistic,
     LogisticGap,
     Magnitude,
     MatMul,
     Moved,
     Plain,
     Reduced,
+    Softmax,
     Softplus,
     Sum,
     Term,
@@ -133,6 +135,13 @@ def _scaled_atom(evaluator: Evaluator, atom: Atom) -> Scaled:
             return Scaled(evaluator.lift(value), None, tame=is_mask)
         case Hyperbolic(growth):
             return Scaled(builder.op("Tanh", evaluator.exponent(growth)), None)
+        case Logistic(odds):
+            x = evaluator.exponent(odds)
+            return Scaled(1 / (1 + exp(-abs(x))), minimum(x, 0), tame=True)
+        case Softmax(weights, axes, _) if axes.onward_from is None:
+            x = evaluator.exponent(weights)
+            shares, shift = scaled.shifted(Scaled(None, x), axes)
+            return Scaled(1 / builder.reduce("ReduceSum", shares, axes), x - shift, tame=True)
         case Softplus(odds):  # far below zero it is exp(x)
             x, edge = evaluator.exponent(odds), elementwise.NEGLIGIBLE_EXPONENT
             return Scaled(elementwise.softplus(maximum(x, -edge)), minimum(x + edge, 0))

@@ -25,14 +25,17 @@ _SMALLEST_TRUSTED = math.exp(-42)
 
 
 class _Partial(NamedTuple):
-    """mantissa * exp(level), where the level is that of the largest term so far."""
+    """mantissa * exp(level), where the level is that of the largest term so far.
+
+    Levels are whole numbers, so that adding two of them rounds nothing away.
+    """
 
     mantissa: Value
     level: Value
 
     @classmethod
     def of(cls, x: Scaled) -> _Partial:
-        level = scaled.level(x)
+        level = floor(scaled.level(x))
         return cls(scaled.multiply_out(x, finite_or_zero(level)), level)
 
     @classmethod

@@ -103,7 +103,7 @@ def add(terms: Sequence[Scaled]) -> Scaled:
 
 
 def extreme(op: str, terms: Sequence[Scaled]) -> Scaled:
-    """Max or Min of nonnegative terms. The winner keeps its bits, so it can cancel against itself."""
+    """Max or Min of nonnegative terms. The winner keeps its bits, so it can cancel itself."""
     pick = maximum if op == "Max" else minimum
     shift = shift_for(functools.reduce(pick, map(level, terms)))
     mantissa = functools.reduce(pick, (multiply_out(term, shift) for term in terms))

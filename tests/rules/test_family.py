@@ -109,6 +109,7 @@ FORMS = {
         lambda x: log(exp(x).sum(None, keep=False)),
         lambda x: log(exp(x).mean(0)),
         lambda x: log(exp(x).sum() / 6),
+        lambda x: log((2**x).sum()),
         lambda x: log((exp(x) * MASK).sum()),
         lambda x: log(op.Abs((exp(x) * SIGNED).sum())),
         lambda x: log((exp(x) * SIGNED).sum() ** 2) * 0.5 + log(exp(x).sum()),

@@ -1,4 +1,4 @@
-"""Backward passes as PyTorch exports them (models/export.py), and as TensorFlow and JAX spell them."""
+"""Backward passes from PyTorch (models/export.py), and as TensorFlow and JAX spell them."""
 
 from pathlib import Path
 
@@ -87,6 +87,8 @@ SPELLINGS = [
     (tensorflow_log_softmax, "LogSoftmaxGrad"),
     (jax_log_softmax, "LogSoftmaxGrad"),
     (through_a_tied_maximum, None),
+    (lambda x, g: (u := g / (1 - (t := tanh(x / 4)) * t) * t * (1 - t)) + u * t, None),
+    (lambda x, g: (g / (p := sigmoid(x / 2)) - g * (1 - p) / p) * 2, None),
     (lambda x, y, g: g / (exp(x) + exp(y)) * exp(x), None),
     (lambda x, g: g / op.Cosh(x) * op.Sinh(x), None),
 ]

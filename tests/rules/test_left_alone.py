@@ -131,8 +131,9 @@ def test_an_opset_outside_the_known_range_is_left_alone(opset):
 def test_the_docs_list_every_rule_as_the_command_does():
     page = (Path(__file__).parents[2] / "docs" / "rules.md").read_text(encoding="utf-8")
     rows = [line for line in page.splitlines() if line.startswith("| `")]
+    marks = {True: "", False: " (opt-in)"}
     assert rows == [
-        f"| `{rule.name}`{'' if rule.default else ' (opt-in)'} | `{rule.identity}` | {rule.breaks} |"
+        f"| `{rule.name}`{marks[rule.default]} | `{rule.identity}` | {rule.breaks} |"
         for rule in rule_infos()
     ]
 
