@@ -135,9 +135,10 @@ def test_a_missing_file_and_a_dangling_link(tmp_path):
     assert_refused(tmp_path / "m.onnx", "link to a file that is missing")
 
 
-@pytest.mark.skipif(os.name != "posix" or os.geteuid() == 0, reason="root reads anything")
 def test_a_file_without_read_permission(tmp_path):
     write(weighted(), tmp_path / "m.onnx").chmod(0)
+    if os.access(tmp_path / "m.onnx", os.R_OK):
+        pytest.skip("this user may read anything")
     run = command("rewrite", tmp_path / "m.onnx", "-o", tmp_path / "out.onnx")
     assert_one_error(run, "cannot be read", "permissions")
 
