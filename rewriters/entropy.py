@@ -10,7 +10,7 @@ from onnx_stable.rewriters.algebra.bounds import without_casts
 from onnx_stable.rewriters.algebra.evaluation import evaluator_for
 from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.reading import follows_exponential, read, whole
-from onnx_stable.rewriters.guards import is_coarse
+from onnx_stable.rewriters.algebra.rounding import is_coarse
 from onnx_stable.rewriters.rule import Fix, finds, rule
 
 P_LOG_P = rule(
@@ -40,18 +40,18 @@ def _parts(value: Value, ops: tuple[str, ...]) -> list[Value]:
 
 
 def _is_log_of(logarithm: Value, p: Value, whole_factor: Value) -> bool:
+    if p.op == "Exp" and p.inputs[0] is logarithm:
+        # exp(y) * y is an entropy if y is normalised, and exp(y) * (y - z) is a KL divergence.
+        return logarithm.op in ("Log", "LogSoftmax", "Sub") or (
+            whole_factor.op == "Sub" and whole_factor.inputs[0] is logarithm
+        )
     if logarithm.op == "Log":
         argument = logarithm.inputs[0]
         is_cross_term = p.op == "Softmax" and bool(reach(read(argument)).small)
         return is_cross_term or p in _parts(argument, ("Mul",))
     if logarithm.op == "LogSoftmax" and p.op == "Softmax":
         return logarithm.inputs == p.inputs and softmax_axes(logarithm) == softmax_axes(p)
-    if p.op != "Exp" or p.inputs[0] is not logarithm:
-        return False
-    # exp(y) * y is an entropy if y is normalised, and exp(y) * (y - z) is a KL divergence.
-    return logarithm.op in ("LogSoftmax", "Sub") or (
-        whole_factor.op == "Sub" and whole_factor.inputs[0] is logarithm
-    )
+    return False
 
 
 @finds("Mul")

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dtypes import is_float
-from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.bounds import bounds, without_casts
-from onnx_stable.rewriters.algebra.reading import follows_exponential, is_training, read
-from onnx_stable.rewriters.algebra.terms import Difference, Sum, Term, plain
+from onnx_stable.rewriters.algebra.reading import follows_exponential, is_training
+from onnx_stable.rewriters.algebra.rounding import is_coarse
+from onnx_stable.rewriters.algebra.terms import Term, plain
 from onnx_stable.rewriters.forms.elementwise import log1p
 from onnx_stable.rewriters.logs import LOG_COMPOSITION, LOG_SIGMOID, LOG_SOFTMAX, log_argument
 from onnx_stable.rewriters.rule import Fix, LeftAlone, finds, one_of, rule, stable_log, stable_value
@@ -27,18 +27,6 @@ LOG_EPSILON = rule(
 
 _FARTHEST_SOURCE = 8
 _SOURCE_RULES = {"Sigmoid": LOG_SIGMOID, "Softmax": LOG_SOFTMAX, "Exp": LOG_COMPOSITION}
-
-
-@memoized
-def is_coarse(value: Value) -> bool:
-    """Is it only right to about 1e-7 absolutely, as a runtime's Sigmoid and any 1 - p are?"""
-    if not follows_exponential(value) or not (term := read(value)).is_exponential:
-        return False
-    if value.op in ("Add", "Sub") and not isinstance(term.sole, Sum | Difference):
-        return True
-    if value.op in ("Exp", "Sigmoid", "Softmax", "Softplus", "Log"):
-        return value.op == "Sigmoid"
-    return any(map(is_coarse, value.inputs))
 
 
 def _guarded_coarse_log(root: Value) -> Fix | None:

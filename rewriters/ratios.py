@@ -9,9 +9,9 @@ from onnx_stable._records import RuleInfo
 from onnx_stable.rewriters.algebra import gradients, terms
 from onnx_stable.rewriters.algebra.reach import Degree, reach
 from onnx_stable.rewriters.algebra.reading import follows_exponential, read
+from onnx_stable.rewriters.algebra.rounding import is_coarse
 from onnx_stable.rewriters.algebra.scaling import share_of
 from onnx_stable.rewriters.algebra.terms import Term, plain
-from onnx_stable.rewriters.guards import is_coarse
 from onnx_stable.rewriters.rule import Fix, finds, rule, stable_value
 
 SOFTMAX_BY_HAND = rule(

@@ -8,9 +8,9 @@ from onnx_stable._graph.dtypes import FLOAT64, is_float
 from onnx_stable._graph.shapes import keeps_dims, reduction_axes
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.reading import follows_exponential, read
+from onnx_stable.rewriters.algebra.rounding import is_coarse
 from onnx_stable.rewriters.algebra.terms import Logistic
 from onnx_stable.rewriters.forms import elementwise, reductions
-from onnx_stable.rewriters.guards import is_coarse
 from onnx_stable.rewriters.rule import Fix, finds, one_of, rule, stable_value
 
 SOFTPLUS_FLOAT64 = rule(

@@ -6,10 +6,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from onnx_stable._graph.memo import Unsupported
 from onnx_stable._graph.values import Value
 from onnx_stable._records import RuleInfo
 from onnx_stable.rewriters.algebra.evaluation import evaluator_for
 from onnx_stable.rewriters.algebra.reading import filled, follows_exponential
+from onnx_stable.rewriters.algebra.rounding import divides_out_its_own_error
 from onnx_stable.rewriters.algebra.terms import Term
 
 
@@ -55,14 +57,23 @@ def finds(*roots: str, only_for: RuleInfo | None = None) -> Callable[[Find], Fin
     return register
 
 
+def _checked(root: Value, term: Term) -> Term:
+    if divides_out_its_own_error(term):
+        raise Unsupported(
+            "it divides by a probability that its numerator also depends on, through operators "
+            "that have no stable form"
+        )
+    return filled(term, root)
+
+
 def stable_value(root: Value, term: Term) -> Value:
     """The term, computed safely in the root's shape."""
-    return evaluator_for(root, term).value(filled(term, root))
+    return evaluator_for(root, term).value(_checked(root, term))
 
 
 def stable_log(root: Value, term: Term) -> Value:
     """The term's logarithm, computed safely in the root's shape."""
-    return evaluator_for(root, term).log(filled(term, root))
+    return evaluator_for(root, term).log(_checked(root, term))
 
 
 def one_of(*values: Value) -> Callable[[Value], bool]:

@@ -137,6 +137,8 @@ class Evaluator:
         if not isinstance(total, Reduced):
             return None
         parts = scaled_term(self, total.inner)
+        if parts.mantissa is None:
+            return reductions.softmax(parts.any_part, total.axes, by_hand=True)
         terms, _ = scaled.shifted(parts, total.axes)
         share = terms / self.builder.reduce("ReduceSum", terms, total.axes)
         return labelled("WeightedSoftmax", share, parts.scale_or_zero(), parts.mantissa_or_one())

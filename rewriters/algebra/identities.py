@@ -107,6 +107,8 @@ def _named_pair(a: Term, b: Term) -> Term | None:
     size, a, b = a.coefficient, a.unit, b.unit
     if isinstance(a.sole, Logistic) and isinstance(b.sole, Logistic):
         return common * LogisticGap.term(builder, a.sole.odds, b.sole.odds) * size
+    if isinstance(a.sole, Reduced) and isinstance((share := simplify(b / a)).sole, Softmax):
+        return common * a * SoftmaxRest.term(builder, share) * size  # the sum, leaving one out
     from_one = a.is_constant and b.is_exponential and b.is_nonnegative and not reach(b).large
     if from_one or not (a.factors or b.factors):
         # exp(a) - exp(b) and exp(b) - exp(a) share one atom, so that they can cancel.

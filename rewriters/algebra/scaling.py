@@ -131,8 +131,9 @@ def _scaled_atom(evaluator: Evaluator, atom: Atom) -> Scaled:
     parts = functools.partial(scaled_term, evaluator)
     match atom:
         case Plain(value):
-            is_mask = value.op == "Cast" and value.inputs[0].dtype == BOOL
-            return Scaled(evaluator.lift(value), None, tame=is_mask)
+            if value.op == "Cast" and value.inputs[0].dtype == BOOL and builder.opset >= 9:
+                return Scaled(None, where(value.inputs[0], evaluator.constant(0), -math.inf))
+            return Scaled(evaluator.lift(value), None)
         case Hyperbolic(growth):
             return Scaled(builder.op("Tanh", evaluator.exponent(growth)), None)
         case Logistic(odds):

@@ -21,9 +21,12 @@ def finite_or_zero(x: Value) -> Value:
 
 
 def _log1p_of_fraction(e: Value) -> Value:
-    """log(1 + e) for e in [0, 1]: the second term is what rounding 1 + e dropped."""
+    """log(1 + e) for e in [0, 1]: the second term is what rounding 1 + e dropped.
+
+    Dividing it by u would be exact, but costs a pass and gains less than one rounding error.
+    """
     u = 1 + e
-    return log(u) + (e - (u - 1)) / u
+    return log(u) + (e - (u - 1))
 
 
 def _log_sigmoid(x: Value) -> Value:

@@ -13,7 +13,7 @@ from onnx_stable._graph.shapes import assume_shape, shape_of
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.forms import scaled
 from onnx_stable.rewriters.forms.elementwise import finite_or_zero
-from onnx_stable.rewriters.forms.fused import fused
+from onnx_stable.rewriters.forms.fused import fused, labelled
 from onnx_stable.rewriters.forms.scaled import Scaled
 
 # A row or column whose largest level is in this range goes into the MatMul as it is. Any other
@@ -53,11 +53,42 @@ class _Partial(NamedTuple):
         return Scaled(self.mantissa, finite_or_zero(self.level), tame=True)
 
 
-def cumulative_sum(x: Scaled, axis: int, *, exclusive: bool, reverse: bool) -> Scaled:
-    """Prefix sums by doubling: after round r, each element holds the sum of 2^r terms.
+def _quick_if(trusted: Value, quick: Scaled, exact: Scaled, like: Value) -> Scaled:
+    """`quick` if every element is trusted. Only otherwise is `exact` computed at all."""
+    builder = like.builder
+    doubts = builder.cast(builder.op("Not", trusted), like.dtype)
+    in_doubt = builder.reduce("ReduceSum", doubts, Axes(), keep=False) > 0
+    slow, fast = ([x.any_part, x.scale_or_zero()] for x in (exact, scaled.tamed(quick)))
+    mantissa, scale = builder.branch(in_doubt, slow, fast, outer=[like])
+    shape = shape_of(like)
+    return Scaled(assume_shape(mantissa, shape), assume_shape(scale, shape), tame=True)
 
-    One shift for the whole axis would flush the early sums of a rising sequence to zero.
+
+def _named(name: str, result: Scaled, *operands: Scaled) -> Scaled:
+    spelled = [operand.scale or operand.any_part for operand in operands]
+    labelled(f"{name}Mantissa", result.any_part, *spelled)
+    labelled(f"{name}Scale", result.scale_or_zero(), *spelled)
+    return result
+
+
+def cumulative_sum(x: Scaled, axis: int, *, exclusive: bool, reverse: bool) -> Scaled:
+    """The plain CumSum while every prefix is well inside the range.
+
+    One shift for the whole axis is no cure: it flushes the early sums of a rising sequence.
     """
+    builder, terms = x.any_part.builder, scaled.multiply_out(x)
+    along = builder.constant(axis, INT64)
+    sums, sizes = (
+        builder.op("CumSum", each, along, exclusive=int(skip), reverse=int(reverse))
+        for each, skip in ((terms, exclusive), (abs(terms) if x.mantissa else terms, False))
+    )
+    trusted = (sizes > _SMALLEST_TRUSTED) & (sizes < 1 / _SMALLEST_TRUSTED)
+    exact = _by_doubling(x, axis, exclusive=exclusive, reverse=reverse)
+    return _named("CumSumExp", _quick_if(trusted, Scaled(sums, None), exact, like=sums), x)
+
+
+def _by_doubling(x: Scaled, axis: int, *, exclusive: bool, reverse: bool) -> Scaled:
+    """After round r, each element holds the sum of 2^r terms."""
     terms = _Partial.of(x)
     builder = terms.level.builder
     # A zero stands before the first term, and whatever reaches back too far reads it.
@@ -97,9 +128,6 @@ def matmul(a: Scaled, b: Scaled, *, signed: bool) -> Scaled:
     right, column_shift = _shifted_for_matmul(b, -2)
     product = builder.op("MatMul", left, right)
     size = builder.op("MatMul", abs(left), abs(right)) if signed else product
-    doubts = builder.cast(builder.op("Not", size > _SMALLEST_TRUSTED), size.dtype)
-    in_doubt = builder.reduce("ReduceSum", doubts, Axes(), keep=False) > 0
-    quick = scaled.tamed(Scaled(product, row_shift + column_shift))
     columns, rows = _Partial.of(a), _Partial.of(b)
 
     def update(step: Value, *so_far: Value) -> _Partial:
@@ -110,14 +138,9 @@ def matmul(a: Scaled, b: Scaled, *, signed: bool) -> Scaled:
 
     steps = builder.size_along(left, -1)
     exact = _Partial(*builder.loop(steps, _Partial.zero(product), update, [*columns, *rows]))
-    mantissa, scale = builder.branch(
-        in_doubt,
-        [exact.mantissa, exact.as_scaled().scale_or_zero()],
-        [quick.any_part, quick.scale_or_zero()],
-        outer=[product],
-    )
-    shape = shape_of(product)
-    return Scaled(assume_shape(mantissa, shape), assume_shape(scale, shape), tame=True)
+    quick = Scaled(product, row_shift + column_shift)
+    result = _quick_if(size > _SMALLEST_TRUSTED, quick, exact.as_scaled(), like=product)
+    return _named("MatMulExp", result, a, b)
 
 
 def _shifted_for_matmul(x: Scaled, axis: int) -> tuple[Value, Value]:

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from harness import assert_fixed, extreme_rows
-from sketch import F32, exp, op, sigmoid, sketch, softmax
+from sketch import F32, exp, op, sigmoid, sketch, softmax, tanh
 
 MODELS = Path(__file__).parents[2] / "models"
 # The fused op that custom mode must reach.

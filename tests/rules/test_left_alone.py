@@ -27,6 +27,13 @@ def attention(x):
     return softmax(x @ x.T) @ (x @ WEIGHTS)
 
 
+def transformer(x):
+    for _ in range(48):
+        x = layer_norm(x + attention(x) @ WEIGHTS)
+        x = x + (x * sigmoid(x)) @ WEIGHTS
+    return x
+
+
 def flow(x, s):
     for _ in range(3):
         x = x * exp(s) + x @ WEIGHTS
@@ -64,6 +71,7 @@ HEALTHY = {
     "sigmoid from the safe side": lambda x: 1 / (1 + exp(-x)),
     "reparameterisation": lambda mu, v, noise: (mu + exp(v * 0.5) * noise) @ WEIGHTS,
     "flow": flow,
+    "deep transformer": transformer,
     "state space": lambda h, rate, x: (h * exp(rate) + x) * exp(rate) + x,
     "lstm cell": lambda c, x: sigmoid(x) * tanh(sigmoid(-x) * c + (1 - sigmoid(c)) * tanh(x)),
     "router": top_k_router,
@@ -99,6 +107,7 @@ def _as_float32(tensor):
     ("form", "reason"),
     [
         (lambda x: log(softmax(x) + 1e-8), "adds an epsilon"),
+        (lambda x: op.Clip(sigmoid(x) * -3, -1, 1) / sigmoid(x), "numerator also depends"),
         (lambda x: log(op.Clip(softmax(x), 1e-7)), "clamps"),
         (lambda x: log(sigmoid(x) + 1e-8), "log-epsilon is opt-in"),
         (lambda x: log(exp(x).cast(np.int32).cast(F32)), "cast to an integer"),

@@ -49,6 +49,8 @@ UNARY = [
     lambda a: a * log(a),
     lambda a: log(a),
     lambda a: op.Relu(a),
+    lambda a: op.Clip(a * -3, -1, 1) if a.graph.opset > 11 else op.Min(a * -3, 1),
+    lambda a: a * (a > 0.25).cast(a.graph.dtype),
     lambda a: op.Gather(a, [2, 0, 0], axis=1),
     lambda a: op.Gather(op.Concat(a, a * 2, axis=0), [5, 0, 4]),
     lambda a: op.Reshape(op.Reshape(a, [-1]), [SIZE, SIZE]),
