@@ -16,3 +16,11 @@ target_compile_options(check_emulated PRIVATE
 target_link_options(check_emulated PRIVATE ${sanitizers})
 # A stray double would be slow on most GPUs.
 set_property(SOURCE emulation/kernels.cpp PROPERTY COMPILE_OPTIONS -Werror=double-promotion)
+
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  add_executable(check_avx512_width EXCLUDE_FROM_ALL
+    check_cpu.cpp ${PROJECT_SOURCE_DIR}/ops/cpu/kernels.cpp)
+  target_include_directories(check_avx512_width PRIVATE avx512)
+  target_compile_definitions(check_avx512_width PRIVATE OS_ENTRY=run_stand_in __AVX512F__ __FMA__)
+  target_link_libraries(check_avx512_width PRIVATE cases)
+endif()

@@ -86,20 +86,22 @@ void add_products(std::vector<Case>& cases) {
   }
 }
 
-std::vector<Case> all_cases() {
+std::vector<Case> all_cases(bool quick) {
   std::vector<Case> shaped, cases;
   add_elementwise(shaped);
   add_rows(shaped);
   add_products(shaped);
-  int turn = 0;
+  // Cases that cannot afford every draw, or every type, take them in turn.
+  size_t draw_turn = 0, type_turn = 0;
   for (Case test : shaped) {
-    // A large case takes the draws in turn rather than all of them.
     const bool large = element_count(test.shapes[0]) > 8000;
+    type_turn += large;
     for (Type type : {Type::Float16, Type::BFloat16, Type::Float32, Type::Float64}) {
-      turn += large;
-      for (int draw = 0; draw < int(std::size(kDrawNames)); ++draw) {
-        const bool also_normal = type == Type::Float32 && draw == 0;
-        if (large && draw != turn % int(std::size(kDrawNames)) && !also_normal) continue;
+      if (quick && large && size_t(type) != type_turn % 4) continue;
+      ++draw_turn;
+      for (size_t draw = 0; draw < std::size(kDrawNames); ++draw) {
+        const bool plainest = type == Type::Float32 && draw == 0 && !quick;
+        if ((quick || large) && draw != draw_turn % std::size(kDrawNames) && !plainest) continue;
         test.type = type;
         test.draw = static_cast<Draw>(draw);
         cases.push_back(test);
@@ -141,8 +143,9 @@ std::string Case::describe() const {
 int check_all(const std::vector<Runner>& runners, int argc, char** argv) {
   int cases = 0, failures = 0;
   std::map<std::string, Wide> worst;
-  for (const Case& test : all_cases()) {
-    if (argc > 1 && test.describe().find(argv[1]) == std::string::npos) continue;
+  const bool quick = argc > 1 && argv[1] == std::string("--quick");
+  for (const Case& test : all_cases(quick)) {
+    if (argc > 1 && !quick && test.describe().find(argv[1]) == std::string::npos) continue;
     const std::vector<Values> values = draw_inputs(test);
     const auto truths = true_outputs(test, values);
     if (truths.front().empty() && truths.back().empty()) continue;

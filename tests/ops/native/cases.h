@@ -58,7 +58,7 @@ struct Runner {
 };
 
 // Prints each failure and a summary, and returns the exit status. With one argument, only the cases
-// whose description contains it are run.
+// whose description contains it are run; `--quick` runs every shape with fewer inputs.
 int check_all(const std::vector<Runner>& runners, int argc, char** argv);
 
 }  // namespace checks

@@ -5,9 +5,24 @@
 #include "cases.h"
 #include "cpu/cpu.h"
 
+#ifdef OS_ENTRY  // built with a copy of the kernels on the stand-ins in avx512/
+namespace onnx_stable::cpu {
+void OS_ENTRY(const Problem&, const Pool&);
+}
+#endif
+
 namespace {
 
 using namespace checks;
+
+const cpu::InstructionSet* sets_to_check() {
+#ifdef OS_ENTRY
+  static const cpu::InstructionSet sets[] = {{"stand-ins for AVX-512", cpu::OS_ENTRY}, {}};
+  return sets;
+#else
+  return cpu::usable_instruction_sets();
+#endif
+}
 
 void run_backwards(const void*, size_t tasks, void (*task)(void*, size_t), void* data) {
   while (tasks > 0) task(data, --tasks);
@@ -26,7 +41,7 @@ void run(const cpu::InstructionSet& set, const cpu::Pool& pool, Problem problem,
 
 int main(int argc, char** argv) {
   std::vector<Runner> runners;
-  for (const cpu::InstructionSet* set = cpu::usable_instruction_sets(); set->name; ++set) {
+  for (const cpu::InstructionSet* set = sets_to_check(); set->name; ++set) {
     runners.push_back({set->name, [set](const Problem& problem, const auto& inputs, auto& outputs) {
                          std::vector<Bytes> again = outputs;
                          run(*set, {}, problem, inputs, outputs);
