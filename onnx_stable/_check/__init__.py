@@ -13,7 +13,6 @@ from onnx_stable._check.findings import Finding, Report
 from onnx_stable._check.provenance import source_line
 from onnx_stable._check.tracing import Event, Tracer
 from onnx_stable._errors import InputError
-from onnx_stable._graph.functions import inline_all
 from onnx_stable._records import Site, Skipped
 from onnx_stable._verify import inputs as model_inputs
 from onnx_stable._verify.describing import scope_name
@@ -43,7 +42,7 @@ def check(model: _files.ModelLike, *, inputs: model_inputs.Inputs | None = None)
     """
     source = _files.open_model(model)
     outcome = _engine.rewrite_model(source.model, read_tensor=source.read_tensor)
-    program = Program(inline_all(source.model), source.read_tensor)
+    program = Program.opened(source.model, source.read_tensor)
     nodes = {step.label: step.node for step in program.block.all_steps()}
     unrepaired = [skipped for skipped in outcome.skipped if not skipped.by_choice]
     graph = Graph(program)
@@ -66,7 +65,8 @@ def check(model: _files.ModelLike, *, inputs: model_inputs.Inputs | None = None)
 def _naive(site: Site | Skipped, nodes: Mapping[str, onnx.NodeProto]) -> Finding:
     breaks = next((rule.breaks for rule in _engine.rule_infos() if rule.name == site.rule), "")
     if isinstance(site, Site):
-        remedy = f"`onnx-stable rewrite` replaces it with {site.after}"
+        action = "fixes it" if site.after == site.before else f"replaces it with {site.after}"
+        remedy = f"`onnx-stable rewrite` {action}"
     else:
         remedy = f"`onnx-stable rewrite` leaves it alone: {site.reason}"
     source = source_line(nodes[name] for name in reversed(site.nodes) if name in nodes)
@@ -101,7 +101,7 @@ def _cure(
             if site.output in by_name and culprit in ancestors([by_name[site.output]])
         )
         if site := next(holding, None) or next(following, None):
-            left = _first_event(Program(inline_all(outcome.model), source.read_tensor), feeds)
+            left = _first_event(Program.opened(outcome.model, source.read_tensor), feeds)
             if left is None or not (left.step.rule or left.step.key == event.step.key):
                 option = "" if site.rule in defaults else f" --enable {site.rule}"
                 return f"`onnx-stable rewrite{option}` fixes it, by the rule {site.rule}"

@@ -47,7 +47,7 @@ def _leaf(value: Value, program: Program) -> str:
     if value.constant is None or np.prod(value.constant.dims) > 4:
         return value.name
     array = program.array(value.constant)
-    if array.dtype.kind in "OUS":
+    if array.dtype.kind in "OUSc":
         return value.name
     listed = ", ".join(f"{number:.4g}" for number in array.astype(float).ravel())
     return f"[{listed}]" if array.ndim else listed

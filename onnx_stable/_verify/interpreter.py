@@ -22,8 +22,12 @@ class RunError(Exception):
     """A node or a model could not be evaluated."""
 
 
+class Endless(RunError):
+    """A Loop may never end, which in a whole session nothing could interrupt."""
+
+
 class Interpreter(ABC):
-    most_iterations = 100_000
+    most_iterations = 20_000
 
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -96,7 +100,7 @@ class Interpreter(ABC):
         turn = 0
         while going.item() and (trips is None or turn < trips.item()):
             if turn == self.most_iterations:
-                raise RunError(f"the Loop {step.label} runs more than {turn} times")
+                raise Endless(f"the Loop {step.label} runs more than {turn} times")
             going, *results = self.run_block(body, feeds(turn), values, scope)
             state = results[: len(state)]
             for row, item in zip(rows, results[len(state) :], strict=False):

@@ -13,7 +13,7 @@ from onnx import helper
 
 from onnx_stable._verify.difference import Address
 from onnx_stable._verify.formats import is_float
-from onnx_stable._verify.interpreter import RunError, Scope, Values
+from onnx_stable._verify.interpreter import Endless, RunError, Scope, Values
 from onnx_stable._verify.program import Array, Block, Program, Step
 from onnx_stable._verify.runtime import LoadError, Runtime, Stepper
 
@@ -41,17 +41,15 @@ class Observer(Stepper):
     @property
     def blames_inputs(self) -> bool:
         """Whether a node that loads failed to run, which other inputs might cure."""
-        return self.error is not None and not isinstance(self.error, LoadError)
+        return self.error is not None and not isinstance(self.error, LoadError | Endless)
 
-    def observe(self, feeds: Mapping[str, Any]) -> list[Any] | None:
-        """The model's outputs, if it ran."""
+    def observe(self, feeds: Mapping[str, Any]) -> None:
         try:
             outputs = self.run(feeds)
         except RunError as error:
-            self.error = self.error or error
-            return None
-        self.outputs = None if self.error else outputs
-        return self.outputs
+            self.error = error if isinstance(error, Endless) else self.error or error
+        else:
+            self.outputs = None if self.error else outputs
 
     def bound(self, scope: Scope, name: str, value: Any) -> None:
         address = scope, name

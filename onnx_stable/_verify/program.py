@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from onnx_stable._errors import InputError
+from onnx_stable._graph.functions import inline_all
 
 Array = NDArray[Any]
 Tensor = onnx.TensorProto | onnx.SparseTensorProto
@@ -76,10 +78,14 @@ class Block:
         self.constants |= {t.values.name: t for t in graph.sparse_initializer}
         steps = []
         for node in graph.node:
-            if node.op_type == "Constant" and not plain_domain(node.domain) and node.attribute:
+            is_whole = len(node.attribute) == len(node.output) == 1 and not node.input
+            if node.op_type == "Constant" and not plain_domain(node.domain) and is_whole:
                 self.constants[node.output[0]] = _constant_of(node.attribute[0])
             else:
                 steps.append(Step(node))
+        made = Counter([*self.constants, *(name for s in steps for name in s.outputs if name)])
+        if repeated := [name for name, count in made.items() if count > 1]:
+            raise InputError(f"the graph defines {repeated[0]!r} twice; export the model again")
         self.steps = _sorted(steps)
         local = {*self.inputs, *self.constants, *(name for s in steps for name in s.outputs)}
         needed = [*(name for step in self.steps for name in step.reads), *self.outputs]
@@ -120,6 +126,17 @@ class Program:
         if self.block.captures:
             raise InputError(f"the graph reads {self.block.captures[0]!r}, which nothing produces")
 
+    @classmethod
+    def opened(cls, model: onnx.ModelProto, read_tensor: TensorReader) -> Program:
+        """A user's model, with its functions inlined. A malformed node raises InputError."""
+        program = cls(inline_all(model), read_tensor)
+        for step in program.block.all_steps():
+            if problem := _malformation(step, program.opset):
+                raise InputError(
+                    f"the {step.op} node {step.label!r} {problem}; export the model again"
+                )
+        return program
+
     def array(self, tensor: Tensor) -> Array:
         if isinstance(tensor, onnx.SparseTensorProto):
             values, where = self.array(tensor.values), self.array(tensor.indices)
@@ -148,6 +165,22 @@ class Program:
     @cached_property
     def _input_names(self) -> frozenset[str]:
         return frozenset(self.block.inputs)
+
+
+def _malformation(step: Step, opset: int) -> str | None:
+    if not onnx.defs.has(step.op, opset):
+        return None
+    schema = onnx.defs.get_schema(step.op, opset)
+    if not schema.min_input <= len(step.inputs) <= schema.max_input:
+        return f"cannot have {len(step.inputs)} inputs"
+    if not schema.min_output <= len(step.outputs) <= schema.max_output:
+        return f"cannot have {len(step.outputs)} outputs"
+    for name, formal in zip(step.inputs, schema.inputs, strict=False):
+        if not name and formal.option != formal.option.Optional:
+            return f"lacks its input {formal.name}"
+    given = {attribute.name for attribute in step.node.attribute}
+    lacking = (name for name, a in schema.attributes.items() if a.required and name not in given)
+    return next((f"lacks its attribute {name}" for name in lacking), None)
 
 
 def _constant_of(attribute: onnx.AttributeProto) -> Tensor:

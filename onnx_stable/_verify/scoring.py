@@ -59,7 +59,8 @@ class _Tolerance:
         sizes = (np.abs(trial.feeds[name].astype(np.float64)) for name in driven)
         self._largest = max((s.max(initial=0, where=np.isfinite(s)) for s in sizes), default=0)
         # Softmax kernels flush a subnormal probability to zero, and an input may multiply it.
-        flushed = min(form.smallest_normal, FLOAT32.smallest_normal) * self._largest
+        factor = min(self._largest, math.sqrt(form.largest))
+        flushed = min(form.smallest_normal, FLOAT32.smallest_normal) * factor
         self.underflow = form.smallest_normal + flushed
         self.basic = form.tolerance * self.size + self.underflow
         self.conditioning = np.zeros(true.shape)
@@ -178,6 +179,11 @@ class Score:
             tolerance.probe(with_noise=True)
         while tolerance.probes < (3 if known.size <= 4096 else 1) and inexact():
             tolerance.probe(with_noise=False)
+
+        if any(pair.lost_nan.any() for pair in pairs.values()):
+            needed = judge.needs_nan_inputs(trial.feeds, truth).ravel()
+            for pair in pairs.values():
+                pair.lost_nan &= needed
 
         inputs = self._input_of_each(trial, truth.values.shape)
 

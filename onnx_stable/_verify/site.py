@@ -94,9 +94,9 @@ class SiteJudge:
         for trial in trials:
             if self._differs_plainly or len(self._score.faults) >= _ENOUGH_FAULTS:
                 return  # nothing more is to be learnt
-            truth = bench.judge.truth(trial.feeds)
-            runs = bench.run(trial.feeds)
+            runs = bench.run(trial.feeds)  # first, as it refuses a site whose types do not fit
             _require_alike(runs.values())
+            truth = bench.judge.truth(trial.feeds)
             if truth.values.shape != next(iter(runs.values()))[0].shape:
                 if trial.kind == ORDINARY:
                     raise RunError("onnxruntime and the judge disagree on the original's shape")

@@ -11,13 +11,12 @@ import numpy as np
 
 from onnx_stable import _files
 from onnx_stable._errors import InputError
-from onnx_stable._graph.functions import inline_all
 from onnx_stable._verify import describing, inputs, whole
 from onnx_stable._verify.bench import Bench
 from onnx_stable._verify.cutting import EXPONENTIAL, Cut, Cutter
 from onnx_stable._verify.difference import Address, Change, Comparison, Graph
 from onnx_stable._verify.formats import is_float
-from onnx_stable._verify.interpreter import RunError
+from onnx_stable._verify.interpreter import Endless, RunError
 from onnx_stable._verify.observing import Observer
 from onnx_stable._verify.program import OWN_DOMAIN, Program
 from onnx_stable._verify.results import Judgement, ModelRun, Occurrence, SiteResult, Verification
@@ -30,10 +29,6 @@ Progress = Callable[[str, int], Callable[[int], None]]
 
 _MOST_WIDENINGS = 16
 _MOST_READERS = 3
-
-
-def program_of(source: _files.Source) -> Program:
-    return Program(inline_all(source.model), source.read_tensor)
 
 
 @dataclass(frozen=True)
@@ -66,7 +61,7 @@ class Verifier:
         progress: Progress | None = None,
     ) -> None:
         self._sources = _files.open_model(original), _files.open_model(rewritten)
-        self._old, self._new = map(program_of, self._sources)
+        self._old, self._new = (Program.opened(s.model, s.read_tensor) for s in self._sources)
         self._given = given
         self._feeds = None if given is None else inputs.checked(given, self._old)
         library = library_for(self._new) or library_for(self._old)
@@ -137,7 +132,7 @@ class Verifier:
         self._after = Observer(
             self._new, self._runtime, {c.new.address for c in comparison.changes}
         )
-        self._stepped = self._before.outputs, self._after.observe(self._feeds or {})
+        self._after.observe(self._feeds or {})
         advance = self._progress("judging sites", len(cutters))
         judged = []
         for change, cutter in zip(comparison.changes, cutters, strict=True):
@@ -194,6 +189,8 @@ class Verifier:
         return _Judged(change, cut, judgement, signature, occurrence, mended)
 
     def _judge_cut(self, cut: Cut, tick: Callable[[], None]) -> tuple[bytes, Judgement]:
+        if isinstance(self._after.error, Endless) and any(s.op == "Loop" for s in cut.new.steps):
+            return b"", Judgement("not judged", str(self._after.error))
         samples = [self._before.seen.get(value.address) for value in cut.inputs]
         for value, sample in zip(cut.inputs, samples, strict=True):
             if not isinstance(sample, np.ndarray):
@@ -250,13 +247,15 @@ class Verifier:
         advance = self._progress("running both models", 2)
         results: list[list[Any] | None] = []
         errors: list[RunError | None] = []
-        for source, stepped in zip(self._sources, self._stepped, strict=True):
+        for source, stepped in zip(self._sources, (self._before, self._after), strict=True):
             advance(len(results))
             try:
+                if isinstance(stepped.error, Endless):
+                    raise stepped.error
                 results.append(whole.run_whole(source, runtime, feeds))
                 errors.append(None)
             except RunError as error:
-                results.append(stepped)
+                results.append(stepped.outputs)
                 errors.append(error)
         before, after = results
         if (errors[1] and not errors[0]) or (after is None and before is not None):
@@ -275,7 +274,12 @@ class Verifier:
             notes.append("the custom-op library is missing, so only the embedded functions ran")
         form = whole.coarsest_format(self._old.block, feeds)
         triples = list(zip(self._old.block.outputs, before, after, strict=True))
-        failures = (whole.output_failure(*triple, form, mended) for triple in triples)
+        failures = [whole.output_failure(*triple, form, mended) for triple in triples]
+        if calls_library and runtime.library and not errors[1]:
+            try:
+                whole.run_whole(self._sources[1], replace(runtime, library=None), feeds)
+            except RunError as error:
+                failures.append(f"the rewritten model does not run without the library: {error}")
         outputs = tuple(whole.compare(*triple) for triple in triples)
         return ModelRun(run.inputs, outputs, tuple(filter(None, failures)), tuple(notes))
 

@@ -64,7 +64,7 @@ def interface_changes(old: Program, new: Program) -> list[str]:
         ("outputs", old.model.graph.output, new.model.graph.output),
     ):
         were, are = ([f"{v.name}: {inputs.describe(v)}" for v in side] for side in (before, after))
-        if were != are and not _compatible(before, after):
+        if were != are and not _compatible(before, after, strict=kind == "inputs"):
             lost, gained = [v for v in were if v not in are], [v for v in are if v not in were]
             change = f"from {', '.join(lost) or 'none'} to {', '.join(gained) or 'none'}"
             found.append(f"the {kind} changed {change if lost or gained else 'their order'}")
@@ -72,14 +72,14 @@ def interface_changes(old: Program, new: Program) -> list[str]:
 
 
 def _compatible(
-    before: Sequence[onnx.ValueInfoProto], after: Sequence[onnx.ValueInfoProto]
+    before: Sequence[onnx.ValueInfoProto], after: Sequence[onnx.ValueInfoProto], strict: bool
 ) -> bool:
-    """A dynamic size may have another name."""
+    """A dynamic size may have another name. Unless strict, a tool may also have inferred it."""
 
     def form(value: onnx.ValueInfoProto) -> object:
         tensor = value.type.tensor_type
         sizes = [dimension.dim_value for dimension in tensor.shape.dim]
-        return value.name, value.type.WhichOneof("value"), tensor.elem_type, sizes
+        return value.name, value.type.WhichOneof("value"), tensor.elem_type, strict and sizes
 
     return list(map(form, before)) == list(map(form, after))
 

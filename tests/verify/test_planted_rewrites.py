@@ -195,6 +195,11 @@ def test_an_overridable_constant_is_not_taken_at_its_default():
     assert not onnx_stable.verify(before, model("y = Softplus(x)", **types))
 
 
+def test_a_nan_that_came_in_only_through_a_shift_may_go():
+    shifted = "d = Sub(x, g) e = Exp(d) l = Log(e) y = Add(l, g)"
+    assert onnx_stable.verify(model(shifted, **GRADIENT), model("y = Identity(x)", **GRADIENT))
+
+
 def test_the_reported_failure_can_be_reproduced():
     result = onnx_stable.verify(model(LOG_SIGMOID), model("n = Neg(x) y = Softplus(n)"))
     point = result.sites[0].judgement.failure

@@ -37,3 +37,14 @@ def test_a_rule_passes(case, mode):
     assert result.passed, result
     assert all(site.rule for site in result.sites)
     assert sum(site.judgement.judged for site in result.sites) > 1000
+
+
+def test_an_embedded_function_is_judged_although_the_library_would_hide_it():
+    original = model(LOG_SIGMOID)
+    fused = onnx_stable.rewrite(original, "custom").model
+    (function,) = fused.functions
+    del function.node[:]
+    function.node.add(op_type="Neg", input=function.input, output=function.output)
+    (site,) = onnx_stable.verify(original, fused).sites
+    assert site.verdict == "failed"
+    assert "embedded functions" in site.judgement.reason

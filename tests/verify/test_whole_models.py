@@ -6,6 +6,7 @@ import pytest
 from verify.handmade import LOG_SIGMOID, LOG_SIGMOID_FIXED, model
 
 from onnx_stable import InputError, verify
+from onnx_stable._verify.interpreter import Interpreter
 
 BEFORE, AFTER = model(LOG_SIGMOID), model(LOG_SIGMOID_FIXED)
 
@@ -151,3 +152,29 @@ def test_a_cuda_provider_that_does_not_start_is_an_error(monkeypatch):
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
     with pytest.raises(InputError, match="cannot use the GPU"):
         verify(BEFORE, AFTER, provider="cuda")
+
+
+def test_a_rewritten_model_that_never_ends_fails(monkeypatch):
+    monkeypatch.setattr(Interpreter, "most_iterations", 50)
+
+    def looped(trips):
+        return model(f"""n = Constant<value = int64 {{3}}>() y = Loop({trips}, "", x) <body =
+            g (int64 i, bool c, float[N, 6] v) => (bool d, float[N, 6] w)
+            {{ d = Identity(c) w = Neg(v) }}>""")
+
+    assert "more than 50 times" in verify(looped("n"), looped('""')).model.failures[0]
+
+
+@pytest.mark.parametrize(
+    ("body", "problem"),
+    [
+        ("y = Log(x, x)", "cannot have 2 inputs"),
+        ("y = Cast(x)", "lacks its attribute to"),
+        ("y = Log(x) y = Exp(x)", "defines 'y' twice"),
+        ("y = Log(q)", "nothing produces"),
+        ("p = Exp(y) y = Log(p)", "cycle"),
+    ],
+)
+def test_a_malformed_model_is_bad_input(body, problem):
+    with pytest.raises(InputError, match=problem):
+        verify(BEFORE, model(body))

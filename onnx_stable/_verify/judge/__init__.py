@@ -84,6 +84,24 @@ class Judge:
         linear = np.isfinite(full) & (full <= 2 * scaled) & (scaled <= 2 * full)
         return np.where(linear, full, 0.0)
 
+    def needs_nan_inputs(self, feeds: Mapping[str, Array], truth: Truth) -> Array:
+        """Where the true value depends on what stands in place of the NaN inputs.
+
+        Elsewhere the NaN came in by something that cancels, such as a shift by the row's maximum.
+        """
+        random = np.random.default_rng(0)
+        results = []
+        for low, high in ((0.1, 0.9), (-9, -1), (1, 9), (-9, 9)):
+            filled = {
+                name: np.where(v != v, random.uniform(low, high, v.shape).astype(v.dtype), v)
+                for name, v in feeds.items()
+            }
+            values = self.truth(filled).values
+            if values.shape == truth.values.shape:
+                results.append(values)
+        same = [np.isclose(values, results[0], 1e-14, 0) for values in results]
+        return np.asarray(~np.all(same, axis=0))
+
     def sources(self, feeds: Mapping[str, Array], name: str, point: int) -> list[int]:
         """The elements of an input from which a NaN would reach this element of the output."""
         clean = {key: lift(np.where(v != v, np.ones_like(v), v)) for key, v in feeds.items()}
