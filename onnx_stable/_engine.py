@@ -64,19 +64,23 @@ def rewrite_model(
         outcome.warnings.append(f"{refusal}, so the model was left alone")
     custom = mode == "custom" and _can_hold_functions(edited)
     functions: dict[str, onnx.FunctionProto] = {}
+    skipped: dict[tuple[str, str], Skipped] = {}
     with _collector_paused():
-        # A fix hides what it replaced, which can change what a rule sees further on. Going on
-        # until nothing changes is what makes a second rewrite change nothing.
+        # Going on until no rule has more to do is what makes a second rewrite change nothing.
         while True:
             builder = Builder(opset, custom=custom, read_tensor=read_tensor)
             index = Index(edited, builder)
             plan = Plan(index, enabled, refusal, inliner.function_of)
+            skipped |= {(each.scope, each.output): each for each in plan.skipped}
             if not plan.replacements:
                 break
             Editor(index, plan.replacements, plan.twins, plan.live).apply()
             outcome.sites += plan.sites
             functions |= builder.functions
-    outcome.skipped = plan.skipped
+            if not plan.may_uncover_more():
+                break
+    fixed = {(site.scope, site.output) for site in outcome.sites}
+    outcome.skipped = [each for place, each in skipped.items() if place not in fixed]
     if outcome.sites:
         inliner.close_untouched()
         _embed(edited, functions)

@@ -34,12 +34,38 @@ class Plan:
         self._settled: set[tuple[Scope, Value]] = set()
         self._waiting: list[Value] = []
         self._finders = {
-            op: [finder for finder in finders if finder.only_for in ("", *enabled)]
+            op: [
+                finder
+                for finder in finders
+                if (not finder.only_for or finder.only_for in enabled)
+                and (not finder.if_model_has or finder.if_model_has & index.operators)
+            ]
             for op, finders in FINDERS.items()
         }
+        self._memo = index.builder.memo
         self._walk(index)
         self.sites = _in_graph_order(self._sites)
         self.skipped = _in_graph_order(self._skipped)
+
+    def may_uncover_more(self) -> bool:
+        """Once applied, would a rule fire on what is left? This uses the index up.
+
+        A fix hides what it replaced, which can change what a rule sees further on.
+        """
+        for root in self.replacements:
+            root.hide()
+            root.same.hide()
+        self._memo.answers.clear()
+        kept = [each for node in self.live for each in node.outputs if each.op in self._finders]
+        for value in kept:
+            value.readers = [node for node in value.readers if node in self.live]
+        for value in kept:
+            for finder in self._finders[value.op]:
+                if isinstance(found := finder.find(value), Fix):
+                    if found.rule.name in self._enabled:
+                        return True
+                    break
+        return False
 
     def _walk(self, index: Index) -> None:
         read = {value for scope in index.scopes for value in scope.outputs}

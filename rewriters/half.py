@@ -173,7 +173,7 @@ def _wide_mean(mean: Value) -> Value:
 
 @finds(*_REGION_OPS)
 def squares_in_half_precision(root: Value) -> Fix | None:
-    reached = stage(root)
+    reached = stage(root) if root.builder.dtypes.intersection(HALVES) else Stage.OUTSIDE
     if reached <= Stage.SQUARED:
         return None
     found = HALF_GELU if reached is Stage.SATURATED else HALF_NORM

@@ -25,7 +25,7 @@ from onnx_stable.rewriters.algebra.reading import (
     through_unit_axes,
 )
 from onnx_stable.rewriters.algebra.terms import Term, exponential
-from onnx_stable.rewriters.rule import Fix, finds, rule, stable_log
+from onnx_stable.rewriters.rule import GROWING, Fix, finds, is_read_through, rule, stable_log
 
 LOG_SIGMOID = rule(
     "log-sigmoid",
@@ -193,7 +193,7 @@ def _is_total_of(atom: terms.Atom) -> bool:
     return len(parts) > 1 or any(isinstance(term.sole, terms.Reduced) for term in parts)
 
 
-@finds("Sub", "Add")
+@finds("Sub", "Add", if_model_has=GROWING)
 def log_of_normaliser(root: Value) -> Fix | None:
     """y - log(sum), as one logarithm: rounded apart, two numbers near 500 lose 3e-5."""
     y, subtracted = root.inputs
@@ -222,11 +222,16 @@ def log_of_normaliser(root: Value) -> Fix | None:
 
 def _joined_fix(root: Value, term: Term, sign: int) -> Fix:
     found = rule_for(term, root) if term.sole else LOG_SOFTMAX
-    inside = lambda value: follows_exponential(value) or value.op == "ReduceLogSum"  # noqa: E731
-    return Fix(found, lambda: stable_log(root, term) * sign, inside)
+    return Fix(
+        found,
+        lambda: stable_log(root, term) * sign,
+        lambda value: (
+            (value in root.inputs and _logged(value) is not None) or is_read_through(value)
+        ),
+    )
 
 
-@finds("Add")
+@finds("Add", if_model_has=["CumSum"])
 def shifted_prefix_sums(root: Value) -> Fix | None:
     """log(cumsum(exp(x - max))) + max, as PyTorch exports it: the shift only does harm."""
     for logarithm, peak in (root.inputs, root.inputs[::-1]):
@@ -249,7 +254,7 @@ def _unshifted(root: Value, inner: Term, sums: terms.Cumulative) -> Fix:
     return Fix(LOG_CUMSUM_EXP, lambda: stable_log(root, term))
 
 
-@finds("Neg")
+@finds("Neg", if_model_has=GROWING)
 def negated_softplus(root: Value) -> Fix | None:
     """-log(1 + exp(-x))"""
     logarithm = root.inputs[0]

@@ -12,7 +12,7 @@ from onnx_stable.rewriters.algebra.reading import follows_exponential, read
 from onnx_stable.rewriters.algebra.rounding import is_coarse
 from onnx_stable.rewriters.algebra.scaling import share_of
 from onnx_stable.rewriters.algebra.terms import Term, plain
-from onnx_stable.rewriters.rule import Fix, finds, rule, stable_value
+from onnx_stable.rewriters.rule import DIVIDING, GROWING, Fix, finds, rule, stable_value
 
 SOFTMAX_BY_HAND = rule(
     "softmax-by-hand",
@@ -115,13 +115,12 @@ def huge_meets_tiny(root: Value) -> Fix | None:
 @finds("Mul")
 def rest_of_sigmoid_gradient(root: Value) -> Fix | None:
     """g * (p * (1 - p)) and (g / q * q) * p: the site takes in the factor that follows it."""
+    if not any(each.op in ("Mul", "Div") and huge_meets_tiny(each) for each in root.inputs):
+        return None
     if not (term := _read_through(root)) or not _is_weighted_sigmoid(term):
         return None
-    if sum(not atom.is_exponential for atom, _ in term.factors) > 1:
-        return None
-    if any(each.op in ("Mul", "Div") and huge_meets_tiny(each) for each in root.inputs):
-        return _fix(root, term)
-    return None
+    has_one_weight = sum(not atom.is_exponential for atom, _ in term.factors) <= 1
+    return _fix(root, term) if has_one_weight else None
 
 
 @finds("Div", "Reciprocal")
@@ -136,7 +135,7 @@ def division_by_exponential(root: Value) -> Fix | None:
     return _fix(root, term) if size.large is Degree.BADLY and divisor.dtype == FLOAT16 else None
 
 
-@finds("Add", "Sub", "Sum", "Mul")
+@finds("Add", "Sub", "Sum", "Mul", if_model_has=["ReduceSum"])
 def softmax_backward(root: Value) -> Fix | None:
     """A backward pass that was already sound is only worth replacing by the fused op."""
     if not (term := _read_through(root)) or not (backward := gradients.softmax_backward(term)):
@@ -148,10 +147,11 @@ def softmax_backward(root: Value) -> Fix | None:
     return _fix(root, term, SOFTMAX_GRADIENT) if was_naive or can_fuse else None
 
 
-@finds("Add", "Sub", "Sum")
+@finds("Add", "Sub", "Sum", if_model_has=DIVIDING)
 def huge_terms_cancel(root: Value) -> Fix | None:
     """inf - inf, which second-order gradients are full of."""
-    sizes = [reach(read(each)) for each in root.inputs if follows_exponential(each)]
+    operands = [each for each in root.inputs if follows_exponential(each)]
+    sizes = [reach(read(each)) for each in operands if len(operands) > 1]
     if sum(size.inverted and size.large is Degree.BADLY for size in sizes) < 2:
         return None
     term = _read_through(root)
@@ -160,7 +160,7 @@ def huge_terms_cancel(root: Value) -> Fix | None:
     )
 
 
-@finds("Add", "Sub", "Sum")
+@finds("Add", "Sub", "Sum", if_model_has=GROWING)
 def difference_of_exponentials(root: Value) -> Fix | None:
     term = _read_through(root)
     atom = term and term.sole

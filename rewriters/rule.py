@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from onnx_stable._graph.memo import Unsupported
 from onnx_stable._graph.values import Value
 from onnx_stable._records import RuleInfo
 from onnx_stable.rewriters.algebra.evaluation import evaluator_for
-from onnx_stable.rewriters.algebra.reading import filled, follows_exponential
+from onnx_stable.rewriters.algebra.reading import filled, follows_exponential, read
 from onnx_stable.rewriters.algebra.rounding import divides_out_its_own_error
-from onnx_stable.rewriters.algebra.terms import Term
+from onnx_stable.rewriters.algebra.terms import Term, plain
+
+
+def is_read_through(value: Value) -> bool:
+    """Is the value part of an exponential term, rather than one of its plain inputs?"""
+    return follows_exponential(value) and (
+        value.op in ("Log", "Tanh") or read(value) != plain(value)
+    )
 
 
 @dataclass(frozen=True)
 class Fix:
     rule: RuleInfo
     build: Callable[[], Value]  # in any float type; it may raise Unsupported
-    inside: Callable[[Value], bool] = follows_exponential  # which values the report spells out
+    inside: Callable[[Value], bool] = is_read_through  # which values the report spells out
     companions: Callable[[], dict[Value, Value]] = dict  # other values to replace along with it
 
 
@@ -27,7 +34,7 @@ class Fix:
 class LeftAlone:
     rule: RuleInfo
     reason: str
-    inside: Callable[[Value], bool] = follows_exponential
+    inside: Callable[[Value], bool] = is_read_through
 
 
 Find = Callable[[Value], Fix | LeftAlone | None]
@@ -37,7 +44,12 @@ Find = Callable[[Value], Fix | LeftAlone | None]
 class Finder:
     find: Find
     only_for: str  # if set, the finder is not asked, and reports nothing, while that rule is off
+    if_model_has: frozenset[str]  # one of these operators; most models then skip most finders
 
+
+# Nothing is huge without one of these, or without a division by something tiny.
+GROWING = ("Exp", "Expm1", "Cosh", "Sinh", "Pow")
+DIVIDING = ("Div", "Reciprocal", "Pow")
 
 RULES: dict[str, RuleInfo] = {}
 FINDERS: dict[str, list[Finder]] = defaultdict(list)  # by root operator, in the order asked
@@ -48,10 +60,13 @@ def rule(name: str, identity: str, breaks: str, *, default: bool = True) -> Rule
     return RULES[name]
 
 
-def finds(*roots: str, only_for: RuleInfo | None = None) -> Callable[[Find], Find]:
+def finds(
+    *roots: str, only_for: RuleInfo | None = None, if_model_has: Iterable[str] = ()
+) -> Callable[[Find], Find]:
     def register(find: Find) -> Find:
+        finder = Finder(find, only_for.name if only_for else "", frozenset(if_model_has))
         for op in roots:
-            FINDERS[op].append(Finder(find, only_for.name if only_for else ""))
+            FINDERS[op].append(finder)
         return find
 
     return register

@@ -54,7 +54,7 @@ def _can_be_infinite(value: Value) -> bool:
     return value.op in ("Exp", "Expm1", "Log", "Log1p") or math.isinf(uniform(value) or 0)
 
 
-@finds("Add")
+@finds("Add", if_model_has=["Not"])
 def select_by_mask(root: Value) -> Fix | None:
     selection = as_selection(root) if is_float(root) else None
     if selection is None:

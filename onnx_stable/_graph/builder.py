@@ -55,7 +55,7 @@ class Builder:
         self.memo = Memo()
         self.serials = itertools.count()
         self.absent = Value(self)  # an optional input that is left out
-        self.has_float64 = False
+        self.dtypes: set[int] = set()  # all that the model has
         self.assumed: dict[Value, Shape] = {}
         self.symbols: dict[Hashable, int] = {}
         self.forms: dict[Value, tuple[str, tuple[Value, ...]]] = {}  # how reports spell a value
@@ -135,7 +135,7 @@ class Builder:
         return result
 
     def working_type(self, *values: Value) -> int:
-        unknown = FLOAT64 if self.has_float64 else FLOAT32
+        unknown = FLOAT64 if FLOAT64 in self.dtypes else FLOAT32
         return working_type(*(value.dtype or unknown for value in values))
 
     def widened(self, value: Value) -> Value:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container
 
-from onnx_stable._graph.constants import stored_size, uniform
+from onnx_stable._graph.constants import rounded, stored_size, uniform
 from onnx_stable._graph.dtypes import BOOL, is_float
-from onnx_stable._graph.operators import CASTING
+from onnx_stable._graph.operators import CASTING, EXPONENTIAL
 from onnx_stable._graph.ports import TWIN, sources
 from onnx_stable._graph.values import Node, Value
 
@@ -30,11 +30,17 @@ def naive_nodes(root: Value, inside: Callable[[Value], bool]) -> list[Node]:
     """The root's node, last, and those that reach it through values inside the site."""
     found = [root]
     for value in found:
-        for operand in _operands(value):
+        for operand in () if value.op in EXPONENTIAL and value is not root else _operands(value):
             if operand.op and len(found) < _MOST_NODES and operand not in found and inside(operand):
                 found.append(operand)
     found.sort(key=lambda value: value.serial)
     return list(dict.fromkeys(value.node for value in found if value.node))
+
+
+def _shortest(number: float, value: Value) -> str:
+    """The fewest digits that mean this number in the value's type."""
+    spellings = (f"{number:.{digits}g}" for digits in range(6, 18))
+    return next((s for s in spellings if rounded(float(s), value.dtype) == number), str(number))
 
 
 def formula(root: Value, opened: Container[Node] = ()) -> str:
@@ -45,9 +51,9 @@ def formula(root: Value, opened: Container[Node] = ()) -> str:
         nonlocal budget
         if value.scope and value.node not in opened:
             number = uniform(value) if stored_size(value) == 1 else None
-            return str(value.name) if number is None else f"{number:.8g}"
+            return str(value.name) if number is None else _shortest(number, value)
         if value.op == "Constant" and (number := uniform(value)) is not None:
-            return f"{number:.8g}"
+            return _shortest(number, value)
         if value in value.builder.forms and not value.scope:
             name, operands = value.builder.forms[value]
         elif not value.scope and (value.op in CASTING or value.op == TWIN):

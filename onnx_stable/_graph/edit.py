@@ -78,7 +78,7 @@ class Editor:
         live: set[Node],
     ) -> None:
         self._index, self._replacements, self._live = index, replacements, live
-        self._names = Names.of(index.main.graph)
+        self._names = Names(index.names)
         self._twin_names = {
             twin: self._names.fresh(f"{twin.inputs[0].name}/twin") for twin in twins
         }
@@ -107,6 +107,9 @@ class Editor:
                 self._write_payloads(node, scope, writer)
                 self._attach(node)
                 changed = True
+            if node in self._live and self._replacements.keys().isdisjoint(node.outputs):
+                writer.nodes.append(node.proto)
+                continue
             roots = [output for output in node.outputs if output in self._replacements]
             if node in self._live:
                 for root in roots:

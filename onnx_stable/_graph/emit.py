@@ -38,6 +38,7 @@ class Writer:
         self.stem: str = parent.stem if parent else ""
         self.rule: str = parent.rule if parent else ""
         self._names = names
+        self._store = onnx.GraphProto()  # a message of its own would cost each node a kilobyte
         self._name_twin = name_twin
         self._top: Writer = parent._top if parent else self
 
@@ -80,12 +81,13 @@ class Writer:
         ]
         attributes = [self._attribute(*item) for item in sorted(node.attributes.items())]
         proto = self._append(node.op, [self._known(each) or "" for each in node.inputs], outputs)
-        proto.attribute.extend(attributes)
+        if attributes:
+            proto.attribute.extend(attributes)
         self.written.update(zip(node.outputs, outputs, strict=True))
 
     def _append(self, op: str, inputs: Sequence[str], outputs: Sequence[str]) -> onnx.NodeProto:
         domain, _, op_type = op.rpartition("::")
-        proto = onnx.NodeProto(op_type=op_type, input=inputs, output=outputs)
+        proto = self._store.node.add(op_type=op_type, input=inputs, output=outputs)
         if domain:
             proto.domain = domain
         if self.rule:

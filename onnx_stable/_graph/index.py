@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections import ChainMap
-from collections.abc import Hashable, MutableMapping, Sequence
+from collections.abc import Hashable, Iterable, MutableMapping, Sequence
 
 import onnx
 
@@ -11,7 +12,7 @@ from onnx_stable._errors import InputError
 from onnx_stable._graph import protos
 from onnx_stable._graph.builder import Builder
 from onnx_stable._graph.constants import content_key
-from onnx_stable._graph.dtypes import FLOAT64, infer_dtype, same_typed_inputs, schema_of
+from onnx_stable._graph.dtypes import infer_dtype, same_typed_inputs, schema_of
 from onnx_stable._graph.operators import (
     BROADCASTING,
     LEFTOVERS,
@@ -41,6 +42,8 @@ class Index:
         # Until IR version 4 every initializer had to be listed as an input.
         self._inputs_override = model.ir_version >= 4
         self._sort = False
+        self.operators: set[str] = set()
+        self.names: set[str] = set()  # of nodes, values and declarations, in any scope
         self.scopes: list[Scope] = []
         try:
             try:
@@ -77,6 +80,9 @@ class Index:
             scope.nodes.append(node)
             if node.outputs and not node.stable:
                 self._find_equal(node, firsts)
+            elif node.op == "Identity" and node.inputs[0].node and node.inputs[0].node.stable:
+                node.outputs[0].same = node.inputs[0]  # two equal sites share one fix
+        self.names.update(scope.values, declared)
         scope.outputs = [self._find(scope, output.name) for output in graph.output]
         return scope
 
@@ -104,21 +110,26 @@ class Index:
 
     def _read_node(self, proto: onnx.NodeProto, scope: Scope, firsts: _Firsts) -> Node:
         reads = tuple([self._find(scope, name) for name in proto.input])
-        op = proto.op_type
+        op = str(proto.op_type)  # bytes, if it is not UTF-8
         if proto.domain not in STANDARD_DOMAINS:
             op = f"{proto.domain}::{op}"
         elif not _well_formed(op, self.builder, reads):
             op = f"malformed::{op}"
         node = Node(op, tuple([value.same for value in reads]), proto)
-        node.reads = reads
+        if node.inputs != reads:
+            node.reads = reads
         node.stable = str(proto.doc_string).startswith(MADE_BY)
-        for value in reads:
-            value.same.readers.append(node)
-        if proto.attribute:
+        for value in () if node.stable else node.inputs:
+            value.readers.append(node)
+        self.operators.add(op)
+        self.names.add(proto.name)
+        if attributes := proto.attribute:
+            if not _typed_as_declared(op, self.builder.opset, attributes):
+                node.op = f"malformed::{op}"
             for name, graph in protos.bodies(proto):
                 label = f"{scope.label}/{proto.name or op}.{name}".lstrip("/")
                 body = Scope(graph, scope, node, label, scope.depth + 1)
-                node.bodies[name] = self._read(body, ChainMap({}, firsts))
+                node.bodies = {**node.bodies, name: self._read(body, ChainMap({}, firsts))}
         return node
 
     def _find(self, scope: Scope, name: str) -> Value:
@@ -147,7 +158,7 @@ class Index:
         """After an operator without a schema, only a declared type further on can tell."""
         for scope in reversed(self.scopes):
             for value in reversed(scope.values.values()):
-                self.builder.has_float64 |= value.dtype == FLOAT64
+                self.builder.dtypes.add(value.dtype)
                 if value.dtype and value.inputs and not all(each.dtype for each in value.inputs):
                     for source in same_typed_inputs(value):
                         source.dtype = source.dtype or value.dtype
@@ -157,14 +168,33 @@ class Index:
                     value.dtype = infer_dtype(value, value.node)
 
 
+@functools.cache
+def _arity(op: str, opset: int) -> range:
+    if schema := schema_of(op, opset):
+        return range(schema.min_input, schema.max_input + 1)
+    inputs = 2 if op.endswith("Grad") else 1
+    return range(inputs, inputs + (op in LEFTOVERS))
+
+
 def _well_formed(op: str, builder: Builder, reads: tuple[Value, ...]) -> bool:
     """Rules index a node's inputs freely, so one that lacks a required input is hidden."""
-    schema = schema_of(op, builder.opset)
-    if schema is None:
-        arity = 2 if op.endswith("Grad") else 1
-        return op in LEFTOVERS and len(reads) == arity and builder.absent not in reads
-    return schema.min_input <= len(reads) <= schema.max_input and (
-        op in ("Loop", "Scan", "Resize") or builder.absent not in reads[: schema.min_input]
+    arity = _arity(op, builder.opset)
+    return len(reads) in arity and (
+        builder.absent not in reads[: arity.start] or op in ("Loop", "Scan", "Resize")
+    )
+
+
+@functools.cache
+def _attribute_types(op: str, opset: int) -> dict[str, int]:
+    schema = schema_of(op, opset)
+    return {name: each.type.value for name, each in schema.attributes.items()} if schema else {}
+
+
+def _typed_as_declared(op: str, opset: int, attributes: Iterable[onnx.AttributeProto]) -> bool:
+    declared = _attribute_types(op, opset)
+    return all(
+        not each.ref_attr_name and each.type == declared.get(each.name, each.type)
+        for each in attributes
     )
 
 

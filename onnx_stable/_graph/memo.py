@@ -67,9 +67,10 @@ def memoized(function: Function) -> Function:
     def remembering(*arguments: Any) -> Any:
         memo: Memo = arguments[0].memo
         call = (function, *arguments)
-        if call not in memo.answers:
+        result = memo.answers.get(call, memo)
+        if result is memo:
             memo.answer(call)
-        result = memo.answers[call]
+            result = memo.answers[call]
         if type(result) is Unsupported:
             raise Unsupported(*result.args)
         return result

@@ -31,6 +31,8 @@ SELECTING = RESHAPING | _names(
     "Compress DepthToSpace Expand Gather GatherElements GatherND ReverseSequence Slice "
     "SpaceToDepth Split Tile Transpose"
 )
+# Whatever their input is, these start an exponential term.
+EXPONENTIAL = _names("Cosh Exp Expm1 Sigmoid Sinh Softmax Softplus SoftplusGrad Tanh")
 CASTING = _names("Cast CastLike")
 # tf2onnx leaves these in the default domain, where no opset before 29 defines any of them.
 LEFTOVERS = _names("Expm1 Log1p SigmoidGrad SoftplusGrad")

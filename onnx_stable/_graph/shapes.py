@@ -19,7 +19,7 @@ from onnx_stable._graph.constants import numpy_type, stored, stored_shape
 from onnx_stable._graph.dims import Axes, Dim, Shape
 from onnx_stable._graph.dtypes import INT64, schema_of
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import BROADCASTING, REDUCING, SAME_SHAPE, SELECTING
+from onnx_stable._graph.operators import BROADCASTING, DOMAIN, REDUCING, SAME_SHAPE, SELECTING
 from onnx_stable._graph.values import Node, Reference, Value
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def shape_of(value: Value) -> Shape:
         return value.builder.assumed[value]
     if value.same is not value:
         return shape_of(value.same)
-    node = value.node
+    node = value.node if value.op else None  # what a rule made counts as given
     if (node is None or node.op == "Constant") and (sizes := stored_shape(value)) is not None:
         return sizes
     shape = _of_given(value) if node is None else _of_output(value, node)
@@ -64,14 +64,15 @@ def _declared(value: Value) -> list[int | None] | None:
     if value.declared is None or not value.declared.tensor_type.HasField("shape"):
         return None
     sizes = value.declared.tensor_type.shape.dim
-    if value.node and value.node.op in SAME_SHAPE | BROADCASTING | REDUCING:
+    if value.op in SAME_SHAPE or value.op in BROADCASTING or value.op in REDUCING:
         return None  # it must stay comparable with its inputs
     return [size.dim_value if size.dim_value > 0 else None for size in sizes]
 
 
 def _of_given(value: Value) -> Shape:
     scope, sizes = value.scope, _declared(value)
-    if scope and scope.parent is None and sizes is not None:  # the runtime enforces these
+    is_model_input = scope is not None and scope.parent is None and value.node is None
+    if is_model_input and sizes is not None:  # the runtime enforces these
         return tuple(
             size or _unknown(value, (value.serial, axis)) for axis, size in enumerate(sizes)
         )
@@ -82,7 +83,7 @@ def _of_output(value: Value, node: Node) -> Shape:
     op, inputs = node.op, node.inputs
     if op in SAME_SHAPE:
         return shape_of(inputs[0])
-    if op in BROADCASTING:
+    if op in BROADCASTING or (node.proto is None and op.startswith(f"{DOMAIN}::")):
         return dims.broadcast(*[shape_of(each) for each in inputs])
     if op in REDUCING:
         return dims.reduced(shape_of(inputs[0]), reduction_axes(value), keeps_dims(value))
@@ -117,12 +118,13 @@ def reduction_axes(reduction: Value) -> Axes:
 
 
 def softmax_axes(softmax: Value) -> Axes:
-    shape = shape_of(softmax.inputs[0])
-    if softmax.builder.opset >= 13:
-        return Axes.of((softmax.attribute("axis", -1),), shape)
-    first = softmax.attribute("axis", 1)
+    flattens = softmax.builder.opset < 13
+    first = softmax.attribute("axis", 1 if flattens else -1)
     if first < 0:
-        return Axes(tuple(range(first, 0)))
+        return Axes(tuple(range(first, 0)) if flattens else (first,))
+    shape = shape_of(softmax.inputs[0])
+    if not flattens:
+        return Axes.of((first,), shape)
     if isinstance(shape, tuple) and first < len(shape):
         return Axes.of(tuple(range(first, len(shape))), shape)
     return Axes(onward_from=first)
@@ -165,7 +167,7 @@ def _entries(value: Value) -> tuple[Dim, ...] | None:
 
 
 def _computed_entries(value: Value) -> tuple[Dim, ...] | None:
-    op = value.node.op if value.node else ""
+    op = value.op
     if op == "Shape":
         shape = shape_of(value.inputs[0])
         window = slice(value.attribute("start"), value.attribute("end"))

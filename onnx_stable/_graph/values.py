@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import onnx
 
 if TYPE_CHECKING:
     from onnx_stable._graph.builder import Builder
+
+
+_NO_BODIES: Mapping[str, Scope] = MappingProxyType({})
 
 
 class Value:
@@ -48,6 +52,10 @@ class Value:
         self.readers: list[Node] = []
         self.tensor: onnx.TensorProto | None = None  # set if the caller cannot override it
         self.declared: onnx.TypeProto | None = None
+
+    def hide(self) -> None:
+        """Look as the value will when the rewritten model is read again."""
+        self.op, self.inputs = "", ()
 
     def attribute(self, name: str, default: Any = None) -> Any:
         return self.node.attributes.get(name, default) if self.node else default
@@ -119,7 +127,7 @@ class Node:
         self.outputs: list[Value] = []
         self.proto = proto
         self.stable = False
-        self.bodies: dict[str, Scope] = {}
+        self.bodies: Mapping[str, Scope] = _NO_BODIES
         self._attributes = attributes
 
     @property

@@ -17,6 +17,7 @@ from onnx_stable._graph.values import Value
 Interval = tuple[float, float]
 ANYTHING: Interval = (-math.inf, math.inf)
 _LARGEST_SCANNED = 1024  # elements: a range is not worth reading weights for
+_ABOUT_ZERO = 1e-30  # a shift is recognised loosely, so no sign may be concluded from it
 _FIXED: dict[str, Interval] = {
     "Cos": (-1, 1),
     "HardSigmoid": (0, 1),
@@ -57,7 +58,7 @@ def bounds(value: Value) -> Interval:
     if squared(value):
         return 0, max(end * end for end in bounds(inputs[0]))
     if op == "Sub" and _is_at_least(inputs[1], inputs[0]):
-        return -math.inf, 0
+        return -math.inf, _ABOUT_ZERO
     if op in ("Add", "Sub", "Mul", "Div"):
         return _of_binary(op, bounds(inputs[0]), bounds(inputs[1]))
     if op in ("Max", "Min", "Where", "Concat"):
@@ -185,7 +186,7 @@ def _maximum_axes(peak: Value, x: Value) -> Axes | None:
         return None
     axes = reduction_axes(source)
     kept = reduced(shape_of(x), axes, True)
-    if shape_of(peak) in (kept, shape_of(x), ()) and (
+    if (isinstance(kept, frozenset) or shape_of(peak) in (kept, shape_of(x), ())) and (
         keeps_dims(source) or peak is not source or shape_of(peak) == ()
     ):
         return axes

@@ -68,7 +68,9 @@ def _order(term: Term) -> list[tuple[int, float]]:
 def _summands(term: Term) -> Sequence[Term]:
     atom = term.sole
     if isinstance(atom, Sum):
-        return [each * term.coefficient for each in atom.terms]
+        opens_further = atom.height <= _TALLEST_DISTRIBUTED
+        parts = [each * term.coefficient for each in atom.terms]
+        return [inner for part in parts for inner in (_summands(part) if opens_further else [part])]
     return [term]
 
 
@@ -244,17 +246,23 @@ def _absorb(term: Term, atom: Atom, power: float) -> Term | None:
             return _absorb_pair(term, atom, a, b, step)
         case Sum(terms) if power == 1 and atom.height <= _TALLEST_DISTRIBUTED:
             rest = term.without(atom)
-            if (
-                rest.is_exponential
-                and reach(atom.as_term()).inverted
-                and not atom.as_term().is_nonnegative
-            ):
+            if rest.is_exponential and _cancels_inside(rest, atom):
                 return add([simplify(rest * each) for each in terms])
         case Logistic(odds) if _holds(term, odds, -step):
             return term * (logistic(odds**-1) * odds / atom.as_term()) ** step
         case MatMul(left, right) if power == 1:
             return _normalise_rows(term, atom, left, right)
     return None
+
+
+def _cancels_inside(factor: Term, total: Sum) -> bool:
+    """Is it worth multiplying the sum out? Gradients are signed sums of quotients."""
+    if reach(total.as_term()).inverted and not total.as_term().is_nonnegative:
+        return True
+    return any(
+        atom.is_exponential and all(term.power_of(atom) * power < 0 for term in total.terms)
+        for atom, power in factor.factors
+    )
 
 
 def _lines_up(total: Reduced) -> bool:

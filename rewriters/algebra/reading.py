@@ -12,7 +12,7 @@ from onnx_stable._graph.constants import split_constant, uniform
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import is_float
 from onnx_stable._graph.memo import Unsupported, memoized
-from onnx_stable._graph.operators import BROADCASTING, CASTING, RESHAPING, SAME_SHAPE
+from onnx_stable._graph.operators import BROADCASTING, CASTING, EXPONENTIAL, RESHAPING, SAME_SHAPE
 from onnx_stable._graph.shapes import (
     integers,
     keeps_dims,
@@ -49,10 +49,6 @@ from onnx_stable.rewriters.algebra.terms import (
 
 Reader = Callable[[Value], Term | None]
 _READERS: dict[str, Reader] = {}
-# Whatever their input is, these start an exponential term.
-_SOURCES = frozenset(
-    ["Cosh", "Exp", "Expm1", "Sigmoid", "Sinh", "Softmax", "Softplus", "SoftplusGrad", "Tanh"]
-)
 _HIGHEST_SIGNED_POWER = 16
 
 
@@ -67,7 +63,7 @@ def _reads(*ops: str) -> Callable[[Reader], Reader]:
 @memoized
 def follows_exponential(value: Value) -> bool:
     """The quick test: is there a path to this value from an Exp or its kin that can be read?"""
-    if value.op in _SOURCES or (value.op == "Pow" and _constant_base(value)):
+    if value.op in EXPONENTIAL or (value.op == "Pow" and _constant_base(value)):
         return is_float(value)
     if not is_float(value):
         return False
@@ -98,6 +94,8 @@ def read(value: Value) -> Term:
 
 def filled(term: Term, like: Value) -> Term:
     """The term, broadcast to the shape of the value that it was read from."""
+    if _shape_source(like) in _shape_sources(term):  # the usual case needs no shape inference
+        return term
     have, sizes = term.shape, []
     if dims.covers(have, shape_of(like)):
         return term
@@ -121,6 +119,18 @@ def filled(term: Term, like: Value) -> Term:
         waiting += [source for source in sources if source not in seen]
         seen.update(sources)
     return term * Extent.term(term.builder, tuple(sizes), have)
+
+
+def _shape_source(value: Value) -> Value:
+    while value.op in SAME_SHAPE:
+        value = value.inputs[0]
+    return value
+
+
+def _shape_sources(term: Term) -> list[Value]:
+    """Some values that the term is sure to be as large as."""
+    inner = term.sole.operands[0] if isinstance(term.sole, Logistic | Softmax) else term
+    return [_shape_source(value) for value, _ in inner.exponent]
 
 
 def whole(value: Value) -> Term:

@@ -8,13 +8,13 @@ from typing import Any
 import onnx
 
 from onnx_stable._graph.builder import Builder
-from onnx_stable._graph.dims import Axes, Shape, broadcast
+from onnx_stable._graph.dims import Axes, Shape
 from onnx_stable._graph.dtypes import COMPUTE, ELEMENT
 from onnx_stable._graph.emit import Writer
 from onnx_stable._graph.memo import Unsupported
 from onnx_stable._graph.operators import DOMAIN
 from onnx_stable._graph.protos import Names
-from onnx_stable._graph.shapes import assume_shape, shape_of
+from onnx_stable._graph.shapes import assume_shape
 from onnx_stable._graph.values import Reference, Value
 
 Standard = Callable[..., Value | tuple[Value, ...]]
@@ -48,12 +48,10 @@ def fused(
     if attributes is not None:
         attributes |= {"element_type": tensors[0].dtype, "compute_type": tensors[0].dtype}
         if _define(builder, name, standard, len(tensors), [*settings], [*attributes]):
-            shapes = shapes or [broadcast(*map(shape_of, tensors))]
-            outputs = builder.node(f"{DOMAIN}::{name}", tensors, attributes, len(shapes))
-            for output, shape in zip(outputs, shapes, strict=True):
-                labelled(f"{DOMAIN}.{name}", output, *tensors)
+            outputs = builder.node(f"{DOMAIN}::{name}", tensors, attributes, len(shapes) or 1)
+            for output, shape in zip(outputs, shapes, strict=False):
                 assume_shape(output, shape)
-            return outputs
+            return [labelled(f"{DOMAIN}.{name}", output, *tensors) for output in outputs]
     return [labelled(name, each, *tensors) for each in _listed(standard(*tensors, **settings))]
 
 

@@ -30,7 +30,8 @@ def log_softmax(x: Value, axes: Axes, *, by_hand: bool) -> Value:
     """Beside a +inf, a hand-written softmax is rightly 0, where the operators give NaN."""
     builder = x.builder
     # onnxruntime's float64 LogSoftmax does not spread a NaN over its row.
-    may_use_operator = not by_hand and (x.dtype != FLOAT64 or axes.onward_from is not None)
+    is_only_way = axes.onward_from is not None or builder.opset < 8
+    may_use_operator = not by_hand and (x.dtype != FLOAT64 or is_only_way)
     if may_use_operator and not (builder.custom and axes.single is not None):
         return builder.normalize("LogSoftmax", x, axes) or _log_softmax(x, axes)
     return fused("LogSoftmax", _log_softmax, x, axes=axes)[0]
