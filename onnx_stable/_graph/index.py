@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections import ChainMap
 from collections.abc import Hashable, Iterable, MutableMapping, Sequence
+from typing import Any
 
 import onnx
 
@@ -187,7 +188,8 @@ def _well_formed(op: str, builder: Builder, reads: tuple[Value, ...]) -> bool:
 @functools.cache
 def _attribute_types(op: str, opset: int) -> dict[str, int]:
     schema = schema_of(op, opset)
-    return {name: each.type.value for name, each in schema.attributes.items()} if schema else {}
+    declared: dict[str, Any] = schema.attributes if schema else {}
+    return {name: int(each.type) for name, each in declared.items()}
 
 
 def _typed_as_declared(op: str, opset: int, attributes: Iterable[onnx.AttributeProto]) -> bool:

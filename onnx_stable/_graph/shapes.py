@@ -61,9 +61,9 @@ def shape_of(value: Value) -> Shape:
 
 
 def _declared(value: Value) -> list[int | None] | None:
-    if value.declared is None or not value.declared.tensor_type.HasField("shape"):
+    sizes = value.declared.tensor_type.shape.dim if value.declared else None
+    if not sizes:  # onnxruntime lets any tensor pass for one that is declared a scalar
         return None
-    sizes = value.declared.tensor_type.shape.dim
     if value.op in SAME_SHAPE or value.op in BROADCASTING or value.op in REDUCING:
         return None  # it must stay comparable with its inputs
     return [size.dim_value if size.dim_value > 0 else None for size in sizes]

@@ -32,7 +32,7 @@ def log_softmax(x: Value, axes: Axes, *, by_hand: bool) -> Value:
     # onnxruntime's float64 LogSoftmax does not spread a NaN over its row.
     is_only_way = axes.onward_from is not None or builder.opset < 8
     may_use_operator = not by_hand and (x.dtype != FLOAT64 or is_only_way)
-    if may_use_operator and not (builder.custom and axes.single is not None):
+    if may_use_operator and not (builder.custom and axes.single is not None and not is_only_way):
         return builder.normalize("LogSoftmax", x, axes) or _log_softmax(x, axes)
     return fused("LogSoftmax", _log_softmax, x, axes=axes)[0]
 

@@ -1,5 +1,6 @@
 """Healthy graphs come back byte for byte, and a site that is passed over says why."""
 
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,6 @@ from onnx import numpy_helper
 from sketch import F16, F32, exp, log, op, sigmoid, sketch, softmax, tanh
 
 import onnx_stable
-from onnx_stable._engine import rule_infos
 
 WEIGHTS = np.random.default_rng(0).normal(size=(6, 6))
 
@@ -138,13 +138,8 @@ def test_an_opset_outside_the_known_range_is_left_alone(opset):
 
 
 def test_the_docs_list_every_rule_as_the_command_does():
-    page = (Path(__file__).parents[2] / "docs" / "rules.md").read_text(encoding="utf-8")
-    rows = [line for line in page.splitlines() if line.startswith("| `")]
-    marks = {True: "", False: " (opt-in)"}
-    assert rows == [
-        f"| `{rule.name}`{marks[rule.default]} | `{rule.identity}` | {rule.breaks} |"
-        for rule in rule_infos()
-    ]
+    script = runpy.run_path(str(Path(__file__).parents[2] / "docs" / "update_rules.py"))
+    assert script["table"]() in script["PAGE"].read_text(encoding="utf-8")
 
 
 def test_unknown_rule_is_an_input_error():

@@ -196,6 +196,21 @@ def test_dimension_names_are_not_trusted_to_be_equal(mode, provider):
     assert_fixed(model, {"x": X[3:4], "y": extreme_rows(F32, 1, masked=False)}, mode, provider)
 
 
+def test_an_input_declared_as_a_scalar_may_be_fed_a_matrix(mode):
+    model = sketch(lambda x: log(op.Exp(x).sum(None, keep=False)), shape=[])
+    assert_fixed(model, {"x": X}, mode)
+
+
+def test_a_fix_that_uncovers_another_is_followed_up(mode):
+    """Once the fixed value is opaque, nothing bounds the outer Exp, so its Log becomes a site."""
+
+    def function(x):
+        return log(op.Exp(op.Exp(op.Tanh(x)) - 1) + 3)
+
+    rules = [site.rule for site in rewritten(sketch(function), mode).sites]
+    assert rules == ["expm1", "log-add-exp"]
+
+
 def test_a_hidden_outer_name_is_reported():
     model = parsed("""
         g (float[2] x) => (float[?, 2] y) {
