@@ -102,7 +102,7 @@ class Plan:
             if found is None:
                 continue
             if isinstance(found, LeftAlone):
-                self._skip(root, found, found.reason, by_choice=True)
+                self._skip(root, found, found.reason, by_choice=found.by_choice)
             elif found.rule.name not in self._enabled:
                 how = "is disabled" if found.rule.default else "is opt-in"
                 self._skip(root, found, f"the rule {found.rule.name} {how}", by_choice=True)

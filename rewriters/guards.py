@@ -10,7 +10,13 @@ from onnx_stable.rewriters.algebra.reading import follows_exponential, is_traini
 from onnx_stable.rewriters.algebra.rounding import is_coarse
 from onnx_stable.rewriters.algebra.terms import Term, plain
 from onnx_stable.rewriters.forms.elementwise import log1p
-from onnx_stable.rewriters.logs import LOG_COMPOSITION, LOG_SIGMOID, LOG_SOFTMAX, log_argument
+from onnx_stable.rewriters.logs import (
+    LOG_COMPOSITION,
+    LOG_MATMUL_EXP,
+    LOG_SIGMOID,
+    LOG_SOFTMAX,
+    log_argument,
+)
 from onnx_stable.rewriters.rule import Fix, LeftAlone, finds, one_of, rule, stable_log, stable_value
 
 LOG1P = rule(
@@ -86,10 +92,19 @@ def log_behind_a_barrier(root: Value) -> LeftAlone | None:
             if not reason and value.op == "Exp":
                 reason = "its argument cannot leave the range of the type"
             return LeftAlone(_SOURCE_RULES[value.op], reason or _UNREAD, one_of(*path))
-        if value.op in ("Conv", "Gemm", "MatMul") and is_float(value):
-            return None
+        if value.op in ("Conv", "Einsum", "Gemm", "MatMul") and is_float(value):
+            return None if reason else _unread_product(value, path)
         reason = reason or _barrier(value)
     return None
+
+
+def _unread_product(product: Value, path: list[Value]) -> LeftAlone | None:
+    if product.op == "Conv" or all(each.op != "Exp" for each in product.inputs):
+        return None
+    if read(product) != plain(product):
+        return None
+    reason = "an operand's rank is unknown, or the equation takes a diagonal"
+    return LeftAlone(LOG_MATMUL_EXP, reason, one_of(*path, *product.inputs), by_choice=False)
 
 
 _UNREAD = "the operators in between keep it in range, or have no stable form"

@@ -65,15 +65,15 @@ def _masked(mask: Value, constant: Value) -> Value:
 
 
 @memoized
-def _before_overflow(value: Value) -> Value | None:
-    """A float16 mask in float32, if a constant on its way was too large for float16."""
+def _before_narrowing(value: Value) -> Value | None:
+    """A float16 mask in float32, if some of it was cast down, where a huge constant turns -inf."""
     builder = value.builder
-    if _overflowed_constant(value):
+    if value.op in CASTING and value.inputs[0].dtype in _WIDE:
         return builder.cast(value.inputs[0], FLOAT32)
     if value.op not in SELECTING and value.op not in ("Mul", "Where"):
         return None
     positions = {"Mul": (0, 1), "Where": (1, 2)}.get(value.op, (0,))
-    restored = {position: _before_overflow(value.inputs[position]) for position in positions}
+    restored = {position: _before_narrowing(value.inputs[position]) for position in positions}
     if not any(restored.values()):
         return None
     inputs = [
@@ -83,25 +83,42 @@ def _before_overflow(value: Value) -> Value | None:
     return builder.repeat(value, inputs)
 
 
+def _path_to_mask(softmax: Value) -> list[Value]:
+    """From the logits back to where a float16 mask is applied, or nothing."""
+    path = [softmax.inputs[0]]
+    while path[-1].op in SELECTING:
+        path.append(path[-1].inputs[0])
+    masked = path[-1]
+    is_mask = masked.op in ("Add", "Sub") or (masked.op == "Where" and _before_narrowing(masked))
+    return path if is_mask and masked.dtype == FLOAT16 else []
+
+
 def _softmax_in(dtype: int, softmax: Value) -> Value:
-    builder, logits = softmax.builder, softmax.inputs[0]
-    if logits.op != "Add" or logits.dtype != FLOAT16:
-        return builder.repeat(softmax, [builder.cast(_before_overflow(logits) or logits, dtype)])
-    a, b = (builder.cast(_before_overflow(each) or each, dtype) for each in logits.inputs)
+    builder, path = softmax.builder, _path_to_mask(softmax)
+
+    def widened(value: Value) -> Value:
+        return builder.cast(_before_narrowing(value) or value, dtype)
+
+    if not path or path[-1].op == "Where":
+        logits = widened(softmax.inputs[0]) if path else builder.cast(softmax.inputs[0], dtype)
+        return builder.repeat(softmax, [logits])
+    *moves, masked = path
+    a, b = map(widened, masked.inputs)
+    b = -b if masked.op == "Sub" else b
     # Even float32 rounds a score beside a mask, so that error goes back in after the shift.
     total = a + b
     b_part = total - a
     lost = finite_or_zero((a - (total - b_part)) + (b - b_part))
+    for move in reversed(moves):
+        total, lost = (builder.repeat(move, [each, *move.inputs[1:]]) for each in (total, lost))
     below = total - builder.reduce("ReduceMax", total, softmax_axes(softmax))
     return builder.repeat(softmax, [below + lost])
 
 
 @finds("Softmax", "LogSoftmax", only_for=HALF_MASK_SUM)
 def masked_softmax(root: Value) -> Fix | None:
-    logits = root.inputs[0]
-    if root.dtype != FLOAT16 or not (logits.op == "Add" or _before_overflow(logits)):
-        return None
-    return Fix(HALF_MASK_SUM, lambda: _softmax_in(FLOAT32, root), one_of(logits))
+    path = _path_to_mask(root)
+    return Fix(HALF_MASK_SUM, lambda: _softmax_in(FLOAT32, root), one_of(*path)) if path else None
 
 
 @finds(*CASTING, only_for=HALF_SOFTMAX_CAST)

@@ -35,6 +35,7 @@ class LeftAlone:
     rule: RuleInfo
     reason: str
     inside: Callable[[Value], bool] = is_read_through
+    by_choice: bool = True  # otherwise the site is still a hazard, which `check` reports
 
 
 Find = Callable[[Value], Fix | LeftAlone | None]

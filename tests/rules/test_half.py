@@ -101,6 +101,12 @@ OPT_IN = [
     ("half-mask-constant", lambda x, pad: x + pad * huge(x)),
     ("half-mask-sum", lambda x, pad: softmax(x / 16 + pad * huge(x))),
     ("half-mask-sum", lambda x, pad: softmax(x / 16 - 30 + pad * -65504)),
+    ("half-mask-sum", lambda x, pad: softmax(op.Reshape(x / 16 - 30 - pad * 65504, [3, 1, 6]))),
+    (
+        "half-mask-sum",
+        lambda x, pad: softmax(x / 16 + (pad.cast(F32) * np.array(-1e9, F32)).cast(F16)),
+    ),
+    ("half-mask-sum", lambda x, pad: softmax(op.Where(pad > 0, huge(x), x / 16))),
     ("half-softmax-cast", lambda x, pad: softmax(x / 16).cast(F32) * np.array(1e6, F32)),
     ("half-cast-pair", lambda x, pad: (x.cast(F32) * x.cast(F32)).cast(F16).cast(F32)),
 ]

@@ -121,6 +121,11 @@ def test_what_the_author_put_in_between_is_reported(form, reason):
     assert reason in result.skipped[0].reason
 
 
+def test_a_product_of_unknown_rank_is_reported_as_a_hazard():
+    (skipped,) = rewritten(sketch(lambda a, b: log(exp(a) @ exp(b)), shape=None)).skipped
+    assert (skipped.rule, skipped.by_choice) == ("log-matmul-exp", False)
+
+
 def test_a_disabled_rule_is_reported_and_the_others_still_fire():
     model = sketch(lambda x: (log(sigmoid(x)), log(softmax(x))))
     result = rewritten(model, disable=["log-sigmoid"])
