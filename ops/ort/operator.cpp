@@ -97,6 +97,19 @@ void run_on_pool(const void* context, size_t tasks, void (*task)(void*, size_t),
   check(api().KernelContext_ParallelFor(kernel_context, task, tasks, size_t{0}, data));
 }
 
+void run_on_cpu(Problem& problem, const std::vector<Shape>& shapes, OrtKernelContext* context) {
+  // With I/O binding a caller can have an output overwrite an input. That works for the graph we
+  // replaced, while the kernels read an element again after writing its result.
+  std::vector<char> copies[3];
+  for (size_t i = 0; i < shapes.size(); ++i) {
+    const char* input = static_cast<const char*>(problem.input[i]);
+    if (!input || (input != problem.output[0] && input != problem.output[1])) continue;
+    copies[i].assign(input, input + element_count(shapes[i]) * size_of(problem.type));
+    problem.input[i] = copies[i].data();
+  }
+  cpu::best_instruction_set().run(problem, {run_on_pool, context});
+}
+
 // Immutable, so that one session may run it from many threads at once.
 struct Kernel {
   const Operator& op;
@@ -131,7 +144,7 @@ struct Kernel {
     std::memcpy(problem.input, inputs, sizeof inputs);
     std::memcpy(problem.output, outputs, sizeof outputs);
     if (op.provider == Provider::Cpu) {
-      cpu::best_instruction_set().run(problem, {run_on_pool, context});
+      run_on_cpu(problem, shapes, context);
     } else {
 #ifdef OS_WITH_CUDA
       void* stream = nullptr;

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 from op_harness import feeds_of, model_of, needs_library, on_each_provider, open_session, run
 
@@ -138,6 +139,19 @@ def test_shape_inference_never_guesses(a, b):
     )
     inputs = ones((2, 3), (1, 3) if "m" in b else 3)
     assert open_session(model).run(None, feeds_of(inputs))[0].tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("op", ["LogSoftmax", "LogSigmoidGrad", "LogSoftmaxGrad", "LogMatMulExp"])
+def test_an_output_may_be_bound_to_an_inputs_memory(op):
+    inputs = [x * np.float32(20) for x in normal(*[(70, 70)] * ARITY[op])]
+    expected = run(op, *inputs)
+    session = open_session(model_of(op, inputs))
+    binding = session.io_binding()
+    for name, x in feeds_of(inputs).items():
+        binding.bind_cpu_input(name, x)
+    binding.bind_ortvalue_output("y0", ort.OrtValue.ortvalue_from_numpy(inputs[-1]))
+    session.run_with_iobinding(binding)
+    np.testing.assert_array_equal(inputs[-1], expected)
 
 
 LARGE = [
