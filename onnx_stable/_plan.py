@@ -135,7 +135,7 @@ class Plan:
             self.twins |= dict.fromkeys(needs.twins, rule)
         self.replacements |= {old: Replacement(rule, value) for old, value in planned.items()}
         labels, before = self._describe(root, fix.inside)
-        after = formula(planned[root])
+        after = formula(planned[root]) + fix.remark
         self._sites[root] = Site(rule, root.name, labels, before, after, self._place(root))
 
     def _skip(self, root: Value, found: Fix | LeftAlone, reason: str, *, by_choice: bool) -> None:

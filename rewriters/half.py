@@ -177,4 +177,4 @@ def squares_in_half_precision(root: Value) -> Fix | None:
     if reached <= Stage.SQUARED:
         return None
     found = HALF_GELU if reached is Stage.SATURATED else HALF_NORM
-    return Fix(found, lambda: _wide(root), _in_region)
+    return Fix(found, lambda: _wide(root), _in_region, remark=" in float32")

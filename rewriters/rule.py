@@ -28,6 +28,7 @@ class Fix:
     build: Callable[[], Value]  # in any float type; it may raise Unsupported
     inside: Callable[[Value], bool] = is_read_through  # which values the report spells out
     companions: Callable[[], dict[Value, Value]] = dict  # other values to replace along with it
+    remark: str = ""  # follows the new formula in the report
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def finds(
 def _checked(root: Value, term: Term) -> Term:
     if divides_out_its_own_error(term):
         raise Unsupported(
-            "it divides by a probability that its numerator also depends on, through operators "
+            "both sides of its division depend on one probability, one of them through operators "
             "that have no stable form"
         )
     return filled(term, root)

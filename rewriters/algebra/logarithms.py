@@ -62,17 +62,20 @@ def _log_of_product(evaluator: Evaluator, term: Term) -> Value:
     is_whole = coefficient == 1 or (coefficient > 0 and not isinstance(atom, Reduced))
     if atom and is_whole and (named := _log_of_atom(evaluator, atom)):
         return named + math.log(coefficient)
-    # The log of a product splits over factors that cannot be negative. Sums that can be huge stay
-    # together, so that their scales cancel before anything is rounded.
+    # The log of a product splits over factors that cannot be negative. Beside a sum, the
+    # exponentials stay together, so that their scales cancel before anything is rounded.
     split = {
         atom: named * power
         for atom, power in term.factors
         if is_nonnegative(atom)
-        and not share_of(term)
         and not reach(atom.as_term()).large
         and not isinstance(atom, Reduced | Sum)
         and (named := _log_of_atom(evaluator, atom))
     }
+    if any(atom.is_exponential and atom not in split for atom, _ in term.factors):
+        split = {atom: named for atom, named in split.items() if not atom.is_exponential}
+    if share_of(term):
+        split = {}
     rest = term.without(*split)
     offset = 0.0
     if not rest.factors and coefficient > 0:

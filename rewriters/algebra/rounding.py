@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from onnx_stable._graph.dtypes import HALVES
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import BROADCASTING, SAME_SHAPE, SELECTING
+from onnx_stable._graph.operators import BROADCASTING, REDUCING, SAME_SHAPE, SELECTING
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.reading import follows_exponential, read
 from onnx_stable.rewriters.algebra.terms import Difference, Plain, Sum, Term, plain
 
 _MOST_VISITED = 32
-_KEEPING_ERROR = (SAME_SHAPE | BROADCASTING | SELECTING) - {"Log", "Greater", "Less", "Equal"}
+_KEEPING_ERROR = (SAME_SHAPE | BROADCASTING | REDUCING | SELECTING) - {
+    "Log",
+    "Greater",
+    "Less",
+    "Equal",
+}
 
 
 @memoized
@@ -26,21 +33,26 @@ def is_coarse(value: Value) -> bool:
 
 
 def divides_out_its_own_error(term: Term) -> bool:
-    """f(p) / p, for an f that cannot be read and a p that is coarse.
+    """f(p) / p or p / f(p), for an f that cannot be read and a p that is coarse.
 
-    The model's p is wrong alike above and below the line. An accurate p below alone is worse.
+    The model's p is wrong alike above and below the line. An accurate p on one side is worse.
     """
-    divisors = {atom for atom, power in term.factors if power < 0 and atom.is_exponential}
     exponents = dict(term.exponent)
-    found = [atom.value for atom, _ in term.factors if isinstance(atom, Plain)]
-    for value in found if divisors or exponents else ():
+    for atom, power in term.factors if term.is_exponential else ():
+        for source in _coarse_sources(atom.value) if isinstance(atom, Plain) else ():
+            pairs = [(term.power_of(a), n) for a, n in source.factors if a.is_exponential]
+            pairs += [(exponents.get(x, 0), weight) for x, weight in source.exponent]
+            if any(outside * inside * power < 0 for outside, inside in pairs):
+                return True
+    return False
+
+
+def _coarse_sources(opaque: Value) -> Iterator[Term]:
+    found = [opaque]
+    for value in found:
         source = read(value)
         if source.is_exponential and (is_coarse(value) or value.dtype in HALVES):
-            if any(atom in divisors for atom, _ in source.factors):
-                return True
-            if any(exponents.get(x, 0) * weight < 0 for x, weight in source.exponent):
-                return True
+            yield source
         is_opaque = source.unit == plain(value) or value.op == "Neg"
         if is_opaque and value.op in _KEEPING_ERROR and len(found) < _MOST_VISITED:
             found += [each for each in value.inputs if each not in found]
-    return False

@@ -107,7 +107,7 @@ def _as_float32(tensor):
     ("form", "reason"),
     [
         (lambda x: log(softmax(x) + 1e-8), "adds an epsilon"),
-        (lambda x: op.Clip(sigmoid(x) * -3, -1, 1) / sigmoid(x), "numerator also depends"),
+        (lambda x: op.Clip(sigmoid(x) * -3, -1, 1) / sigmoid(x), "both sides of its division"),
         (lambda x: log(op.Clip(softmax(x), 1e-7)), "clamps"),
         (lambda x: log(sigmoid(x) + 1e-8), "log-epsilon is opt-in"),
         (lambda x: log(exp(x).cast(np.int32).cast(F32)), "cast to an integer"),
