@@ -365,9 +365,13 @@ def _pooled(value: Value) -> Term | None:
 @_reads("ReduceMax", "ReduceMin", "ReduceProd")
 def _other_reduction(value: Value) -> Term | None:
     inner = whole(value.inputs[0])
-    if not inner.is_exponential or not (inner.is_nonnegative or value.op == "ReduceProd"):
+    op, sign = value.op, 1
+    if op != "ReduceProd" and inner.coefficient < 0:
+        op, sign = "ReduceMin" if op == "ReduceMax" else "ReduceMax", -1
+    inner *= sign
+    if not inner.is_exponential or not (inner.is_nonnegative or op == "ReduceProd"):
         return None
-    return Reduced.term(value.builder, value.op, inner, reduction_axes(value), keeps_dims(value))
+    return Reduced.term(value.builder, op, inner, reduction_axes(value), keeps_dims(value)) * sign
 
 
 @_reads("CumSum")

@@ -170,6 +170,7 @@ FORMS = {
         lambda x: exp(x) * exp(1 - x),
         lambda x: (exp(x) * SIGNED).sum() / exp(x).sum(),
         lambda x: exp(x) / exp(x).mean(),
+        lambda x: sigmoid(x) / (sigmoid(x) * -3).reduce("ReduceMin"),
         lambda x: sigmoid(x / 8) / (1 - sigmoid(x / 8)),
         lambda x: op.CumSum(exp(x) * SIGNED, np.int64(1)) / op.CumSum(exp(x), np.int64(1)),
         lambda x, y: (exp(x) @ exp(y).T) / (exp(x) @ exp(y).T).max(),
