@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import statistics
 import sys
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -86,7 +87,7 @@ class Benchmark:
         self.targets: list[tuple[str, float, bool]] = []
 
     def nanoseconds(self, elements: int, **contenders: Callable[[], object]) -> dict[str, float]:
-        best = time_in_turn(contenders, rounds=self.rounds)
+        best = time_in_turn(contenders, rounds=self.rounds, clock=time.thread_time)
         return {name: seconds * 1e9 / elements for name, seconds in best.items()}
 
     def at_least(self, what: str, value: float, bound: float) -> None:
@@ -224,7 +225,8 @@ class Benchmark:
             inputs = [draw(shape, seed) for seed, shape in enumerate(shapes)]
             node = f"y = onnx_stable.{op}{attribute}({', '.join('ab'[: len(inputs)])})"
             one, two = Graph(node, *inputs), Graph(node, *inputs, threads=2)
-            ms = self.nanoseconds(10**6, one=one, two=two)
+            best = time_in_turn({"one": one, "two": two}, rounds=5 * self.rounds)
+            ms = {name: seconds * 1000 for name, seconds in best.items()}
             name, speedup = f"{op} {label(shapes[0])}", ms["one"] / ms["two"]
             same = one.output.tobytes() == two.output.tobytes()
             times = [f"{t:.2f}" for t in ms.values()]

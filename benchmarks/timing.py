@@ -9,20 +9,26 @@ from pathlib import Path
 
 
 def time_in_turn(
-    contenders: Mapping[str, Callable[[], object]], *, rounds: int = 40, repeats: int = 3
+    contenders: Mapping[str, Callable[[], object]],
+    *,
+    rounds: int = 40,
+    repeats: int = 3,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, float]:
     """Each contender's best time for one call, in seconds.
 
     In every round each contender is called `repeats` times in a row, so that all but the first
     call find the caches as that contender leaves them. Noise only adds time, hence the minimum.
+    For work on the calling thread alone, `time.thread_time` leaves out other processes' turns,
+    which would count against the slower contenders.
     """
     best = dict.fromkeys(contenders, float("inf"))
     for _ in range(rounds):
         for name, call in contenders.items():
             for _ in range(repeats):
-                start = time.perf_counter()
+                start = clock()
                 call()
-                best[name] = min(best[name], time.perf_counter() - start)
+                best[name] = min(best[name], clock() - start)
     return best
 
 
