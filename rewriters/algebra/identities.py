@@ -247,12 +247,20 @@ def _absorb(term: Term, atom: Atom, power: float) -> Term | None:
         case Sum(terms) if power == 1 and atom.height <= _TALLEST_DISTRIBUTED:
             rest = term.without(atom)
             if rest.is_exponential and _cancels_inside(rest, atom):
-                return add([simplify(rest * each) for each in terms])
+                parts = [simplify(rest * each) for each in terms]
+                # Where nothing cancels, multiplying out only risks inf - inf.
+                before = sum(_degree(rest) + _degree(each) for each in terms)
+                return add(parts) if sum(map(_degree, parts)) < before else None
         case Logistic(odds) if _holds(term, odds, -step):
             return term * (logistic(odds**-1) * odds / atom.as_term()) ** step
         case MatMul(left, right) if power == 1:
             return _normalise_rows(term, atom, left, right)
     return None
+
+
+def _degree(term: Term) -> float:
+    powers = [power for atom, power in term.factors if atom.is_exponential]
+    return sum(map(abs, [*powers, *(weight for _, weight in term.exponent)]))
 
 
 def _cancels_inside(factor: Term, total: Sum) -> bool:

@@ -14,7 +14,6 @@ from onnx_stable.rewriters.algebra.scaling import (
     expanded,
     has_no_negatives,
     scaled_term,
-    share_of,
     split_extent,
 )
 from onnx_stable.rewriters.algebra.terms import (
@@ -62,8 +61,8 @@ def _log_of_product(evaluator: Evaluator, term: Term) -> Value:
     is_whole = coefficient == 1 or (coefficient > 0 and not isinstance(atom, Reduced))
     if atom and is_whole and (named := _log_of_atom(evaluator, atom)):
         return named + math.log(coefficient)
-    # The log of a product splits over factors that cannot be negative. Beside a sum, the
-    # exponentials stay together, so that their scales cancel before anything is rounded.
+    # The log of a product splits over factors that cannot be negative. Beside a sum,
+    # everything stays together, so that the scales cancel before anything is rounded.
     split = {
         atom: named * power
         for atom, power in term.factors
@@ -73,14 +72,14 @@ def _log_of_product(evaluator: Evaluator, term: Term) -> Value:
         and (named := _log_of_atom(evaluator, atom))
     }
     if any(atom.is_exponential and atom not in split for atom, _ in term.factors):
-        split = {atom: named for atom, named in split.items() if not atom.is_exponential}
-    if share_of(term):
         split = {}
     rest = term.without(*split)
     offset = 0.0
     if not rest.factors and coefficient > 0:
         rest, offset = rest.unit, math.log(coefficient)
     parts = Scaled(None, None) if rest == Term(builder) else scaled_term(evaluator, rest)
+    if len(rest.factors) > 1 and parts.scale:
+        parts = scaled.tamed(parts, ordinary=2)  # or a large log(m) would cancel against the scale
     whole = Scaled(parts.mantissa, add_all(parts.scale, *split.values()))
     return scaled.logarithm(whole, signed=not rest.is_nonnegative) + offset
 

@@ -57,6 +57,7 @@ def scaled_term(evaluator: Evaluator, term: Term) -> Scaled:
         offset = round(math.log(abs(coefficient)))
         coefficient = coefficient * math.exp(-offset / 2) * math.exp(-offset / 2)
     parts = [(atom, power, _scaled_factor(evaluator, atom, power)) for atom, power in term.factors]
+    parts.sort(key=lambda part: isinstance(part[0], Logistic | Softmax))
     count = sum(abs(power) for _, power, part in parts if part.mantissa)
     # Large scales first: they may cancel exactly, and small ones would not survive beside them.
     scales = [evaluator.exponent(term) if term.exponent else None]

@@ -33,6 +33,13 @@ def _exp(x):
     return _jitter(mpmath.exp(x), x) if abs(x) < mpmath.ldexp(1, 1100) else NAN
 
 
+def _tanh(x):
+    if not mpmath.isfinite(x):
+        return mpmath.tanh(x)
+    # Far out, jitter alone would pass for 1 - tanh x, so one of the runs has none.
+    return mpmath.tanh(x) if abs(x) > 1e6 and mp.prec % 2 else _jitter(mpmath.tanh(x), x)
+
+
 def _log(x):
     return mpmath.log(x) if x >= 0 else NAN
 
@@ -104,7 +111,7 @@ _ELEMENTWISE = {
     "Sqrt": lambda x: power(x, mpf(0.5)),
     "Reciprocal": lambda x: div(ONE, x),
     "Sigmoid": sigmoid,
-    "Tanh": _each(lambda x: _jitter(mpmath.tanh(x), x) if mpmath.isfinite(x) else mpmath.tanh(x)),
+    "Tanh": _each(_tanh),
     "Cosh": lambda x: div(add(exp(x), exp(neg(x))), mpf(2)),
     "Sinh": lambda x: div(sub(exp(x), exp(neg(x))), mpf(2)),
     "Softplus": lambda x: _each(mpmath.log1p)(exp(x)),
