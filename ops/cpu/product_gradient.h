@@ -80,7 +80,8 @@ class ProductGradient {
       const double peak = largest_of([&](int64_t k) { return V::load(x + k); });
       const Shift<V> shift = shift_for(V(peak), kGradientHeadroom);
       for (int64_t k = 0; k < stride_; k += width) {
-        shift.term(V::load(x + k)).store(terms_[side] + i * stride_ + k);
+        const V term = has_gradient_terms(peak) ? shift.term(V::load(x + k)) : V(0);
+        term.store(terms_[side] + i * stride_ + k);
       }
     }
   }
@@ -93,7 +94,7 @@ class ProductGradient {
     V sum(0);
     for (int64_t k = 0; k < stride_; k += width)
       sum = sum + entry.share(V::load(a + k), V::load(b + k));
-    entry.scale = g / sum_of_lanes(sum);
+    entry.weigh(g, sum_of_lanes(sum));
     return entry;
   }
 

@@ -37,10 +37,11 @@ __global__ void __launch_bounds__(kThreads)
     peak = teams.combine(peak, LargerPeak{});
     if (real && teams.member() == 0) peaks[line] = peak[0];
     const Shift<C> shift = shift_for(peak[0], headroom);
+    const bool has_terms = headroom != kGradientHeadroom || has_gradient_terms(peak[0]);
 #pragma unroll 1
     for (int64_t k = teams.member(); k < depth; k += teams.size()) {
       const int64_t at = start + k * lines.stride;
-      terms[at] = shift.term(lines.tensor.get<C>(at));
+      terms[at] = has_terms ? shift.term(lines.tensor.get<C>(at)) : C(0);
     }
   }
 }
@@ -174,7 +175,7 @@ __global__ void __launch_bounds__(kThreads)
     });
     double shares = 0;
     job.for_each_pair(at, [&](double a, double b) { shares += entry.share(a, b); });
-    entry.scale = g / shares;
+    entry.weigh(g, shares);
     hard.entries[index] = entry;
     atomicOr(&hard.in_row[index / job.n], 1);
     atomicOr(&hard.in_column[index / (job.m * job.n) * job.n + index % job.n], 1);

@@ -33,6 +33,10 @@ OS_INLINE auto is_easy_gradient(V g, V sum) {
   return (sum > V(0x1p-200)) & (magnitude(g) < V(0x1p700));
 }
 
+// A line with +inf has no terms, which makes its entries hard. Its NaN would otherwise reach the
+// whole of the other operand's gradient, as 0 * NaN.
+OS_INLINE bool has_gradient_terms(double peak) { return peak != Format<double>::infinity; }
+
 // (a + b) / 2, which cannot overflow.
 template <class V>
 OS_INLINE V half_sum(V a, V b) {
@@ -51,6 +55,11 @@ OS_INLINE V pair_offset(V a, V b, V top) {
 // and `scale` its gradient over the sum of its shares at scale 1. An easy entry has scale 0.
 struct HardEntry {
   double top, peak, scale;
+
+  // Beside an infinite pair every finite one has a share of 0, so nothing is passed back.
+  OS_INLINE void weigh(double g, double shares) {
+    scale = top == Format<double>::infinity ? 0 : g / shares;
+  }
 
   template <class V>
   OS_INLINE V share(V a, V b) const {

@@ -211,7 +211,9 @@ struct LogSoftmaxGrad : RowSteps<V> {
     const SplitExp<V> e = split_exp(smaller(V(2 * F::bias * kLn2), y));
     const V share = (-row[0] * e.first) * e.second;
     const V per_unit = from_bits(to_bits(V(1)) + to_bits(V(1)) - to_bits(row[1]));
-    return mul_add(share, e.excess, mul_add(g, per_unit, share)) * row[1];
+    // An infinite share needs no correction, and inf * excess could cancel it into NaN.
+    const V finite_share = select(magnitude(share) < V(F::largest), share, V(0));
+    return mul_add(finite_share, e.excess, mul_add(g, per_unit, share)) * row[1];
   }
 };
 

@@ -123,6 +123,19 @@ def test_log_matmul_exp_gradient(a, b, g, dtype, provider):
     assert_close(db, gradient(lambda v: log_matmul_exp(a, v), b, g), ulps, slack)
 
 
+def test_an_infinite_logit_leaves_the_other_rows_gradients_alone(provider):
+    a, b = np.float32([[INF, 0], [0, 0]]), np.zeros((2, 1), np.float32)
+    da, db = run("LogMatMulExpGrad", np.float32([[1], [4]]), a, b, provider=provider)
+    np.testing.assert_array_equal(da[:, 1], [0, 2])
+    np.testing.assert_array_equal(db[1], [2])
+
+
+@pytest.mark.parametrize("y", [-0.5, -1.0, -2.0])
+def test_an_infinite_upstream_gradient_stays_infinite(y, provider):
+    got = run("LogSoftmaxGrad", np.float32([-INF, 1]), np.float32([-1, y]), provider=provider)
+    assert got[1] == INF
+
+
 def test_log_matmul_exp_gradient_keeps_the_batch_dimensions(provider):
     random = np.random.default_rng(0)
     g, a, b = (random.normal(0, 2, s) for s in [(2, 3, 130, 110), (2, 1, 130, 7), (3, 7, 110)])
