@@ -2,6 +2,6 @@
 
 import sys
 
-from onnx_stable._cli import main
+from onnx_stable._cli import script
 
-sys.exit(main())
+sys.exit(script())

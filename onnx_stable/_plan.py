@@ -78,7 +78,9 @@ class Plan:
             if value.node is None or value in seen:
                 continue
             seen.add(value)
-            if value not in self.replacements and not self._replace(value):
+            if value in self.replacements:
+                continue
+            if not (self._finders.get(value.op) and self._replace(value)):
                 self._keep(value.node)
 
     def _enter(self, scope: Scope) -> None:
@@ -97,7 +99,7 @@ class Plan:
                 self._enter(body)
 
     def _replace(self, root: Value) -> bool:
-        for finder in self._finders.get(root.op, ()):
+        for finder in self._finders[root.op]:
             found = finder.find(root)
             if found is None:
                 continue

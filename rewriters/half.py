@@ -173,7 +173,9 @@ def _wide_mean(mean: Value) -> Value:
 
 @finds(*_REGION_OPS)
 def squares_in_half_precision(root: Value) -> Fix | None:
-    reached = stage(root) if root.builder.dtypes.intersection(HALVES) else Stage.OUTSIDE
+    if root.builder.dtypes.isdisjoint(HALVES):
+        return None
+    reached = stage(root)
     if reached <= Stage.SQUARED:
         return None
     found = HALF_GELU if reached is Stage.SATURATED else HALF_NORM

@@ -97,7 +97,10 @@ def _fix(root: Value, term: Term, found: RuleInfo | None = None) -> Fix:
 
 @finds("Mul", "Div")
 def huge_meets_tiny(root: Value) -> Fix | None:
-    if not all(map(follows_exponential, root.inputs)) or not (term := _read_through(root)):
+    # Weights are told at a glance, which saves walking back from the other operand.
+    if not all(each.op for each in root.inputs) or not all(map(follows_exponential, root.inputs)):
+        return None
+    if not (term := _read_through(root)):
         return None
     left, right = map(read, root.inputs)
     a, b = reach(left), reach(right).reciprocal() if root.op == "Div" else reach(right)

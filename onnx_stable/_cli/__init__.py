@@ -7,6 +7,7 @@ outside `run`, so `--help` answers at once.
 from __future__ import annotations
 
 import argparse
+import gc
 import io
 import os
 import signal
@@ -53,6 +54,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:  # a traceback would exit with 1, which means "findings"
         output.error(output.describe(error))
         return 2
+    return status
+
+
+def script() -> int:
+    """`main`, for a process of its own.
+
+    A large graph is millions of objects that live to the end. Looking through them for garbage,
+    on the way and again at exit, would take a fifth of the run.
+    """
+    gc.set_threshold(5_000_000)
+    status = main()
+    gc.freeze()
     return status
 
 

@@ -72,9 +72,7 @@ class Builder:
                 "export at a newer opset"
             )
         node = Node(op, tuple(inputs), attributes=attributes)
-        known = self._planned.setdefault(
-            (op, node.inputs, node.settings if attributes else (), outputs), node
-        )
+        known = self._planned.setdefault((op, node.inputs, node.settings, outputs), node)
         if known is node:
             for position in range(outputs):
                 value = Value(self, node, position)

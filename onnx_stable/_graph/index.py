@@ -13,7 +13,7 @@ from onnx_stable._errors import InputError
 from onnx_stable._graph import protos
 from onnx_stable._graph.builder import Builder
 from onnx_stable._graph.constants import content_key
-from onnx_stable._graph.dtypes import infer_dtype, same_typed_inputs, schema_of
+from onnx_stable._graph.dtypes import UNKNOWN, infer_dtype, same_typed_inputs, schema_of
 from onnx_stable._graph.operators import (
     BROADCASTING,
     LEFTOVERS,
@@ -27,6 +27,7 @@ from onnx_stable._graph.values import Node, Scope, Value
 
 # Two such nodes with equal inputs and attributes give equal values.
 _REPEATABLE = (SAME_SHAPE | BROADCASTING | REDUCING | RESHAPING | {"Transpose"}) - {"Dropout"}
+_NONE: dict[str, Any] = {}  # shared by every node without attributes
 _Firsts = MutableMapping[Hashable, Value]
 
 
@@ -69,7 +70,7 @@ class Index:
             nodes = protos.sorted_nodes(nodes)
         for proto in nodes:
             node = self._read_node(proto, scope, firsts)
-            for position, name in enumerate(proto.output):
+            for position, name in enumerate(proto.output[:]):
                 value = Value(self.builder, node, position)
                 value.name, value.scope, value.declared = name, scope, declared.get(name)
                 value.dtype = infer_dtype(value, node)
@@ -110,21 +111,26 @@ class Index:
             _link_body_inputs(scope, scope.owner)
 
     def _read_node(self, proto: onnx.NodeProto, scope: Scope, firsts: _Firsts) -> Node:
-        reads = tuple([self._find(scope, name) for name in proto.input])
+        local = scope.values
+        reads = tuple([local.get(name) or self._find(scope, name) for name in proto.input[:]])
         op = str(proto.op_type)  # bytes, if it is not UTF-8
         if proto.domain not in STANDARD_DOMAINS:
             op = f"{proto.domain}::{op}"
         elif not _well_formed(op, self.builder, reads):
             op = f"malformed::{op}"
-        node = Node(op, tuple([value.same for value in reads]), proto)
+        attributes = proto.attribute
+        node = Node(
+            op, tuple([value.same for value in reads]), proto, None if attributes else _NONE
+        )
         if node.inputs != reads:
             node.reads = reads
-        node.stable = str(proto.doc_string).startswith(MADE_BY)
+        if note := proto.doc_string:
+            node.stable = str(note).startswith(MADE_BY)
         for value in () if node.stable else node.inputs:
             value.readers.append(node)
         self.operators.add(op)
         self.names.add(proto.name)
-        if attributes := proto.attribute:
+        if attributes:
             if not _typed_as_declared(op, self.builder.opset, attributes):
                 node.op = f"malformed::{op}"
             for name, graph in protos.bodies(proto):
@@ -134,7 +140,7 @@ class Index:
         return node
 
     def _find(self, scope: Scope, name: str) -> Value:
-        value = scope.values.get(name) or (scope.find(name) if name else self.builder.absent)
+        value = scope.find(name) if name else self.builder.absent
         if value is None:
             raise _Unsorted(name)
         return value
@@ -150,16 +156,18 @@ class Index:
                 value.tensor = tensor
             key = content_key(value)
         elif node.op in _REPEATABLE:
-            assert node.proto is not None
-            key = (node.op, node.inputs, node.settings if node.proto.attribute else ())
+            key = (node.op, node.inputs, node.settings)
         if key and value.name:
             value.same = firsts.setdefault(key, value)
 
     def _type_backwards(self) -> None:
         """After an operator without a schema, only a declared type further on can tell."""
+        dtypes = self.builder.dtypes
+        dtypes.update(value.dtype for scope in self.scopes for value in scope.values.values())
+        if UNKNOWN not in dtypes:
+            return
         for scope in reversed(self.scopes):
             for value in reversed(scope.values.values()):
-                self.builder.dtypes.add(value.dtype)
                 if value.dtype and value.inputs and not all(each.dtype for each in value.inputs):
                     for source in same_typed_inputs(value):
                         source.dtype = source.dtype or value.dtype

@@ -140,6 +140,8 @@ class Node:
     @property
     def settings(self) -> Hashable:
         """The attributes as a key. Messages cannot be hashed, so they count by identity."""
+        if not self.attributes:
+            return ()
         return tuple(
             (name, value if isinstance(value, _HASHABLE) else id(value))
             for name, value in sorted(self.attributes.items())
