@@ -22,8 +22,8 @@ from onnx_stable.rewriters.algebra.reading import (
     follows_exponential,
     read,
     summed,
-    through_unit_axes,
 )
+from onnx_stable.rewriters.algebra.reshaping import through_unit_axes
 from onnx_stable.rewriters.algebra.terms import Term, exponential
 from onnx_stable.rewriters.rule import GROWING, Fix, finds, is_read_through, rule, stable_log
 

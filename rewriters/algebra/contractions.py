@@ -8,20 +8,11 @@ from onnx_stable._graph import dims
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.memo import Unsupported
 from onnx_stable.rewriters.algebra.identities import reduce, simplify
-from onnx_stable.rewriters.algebra.moves import Move, Rearranged
-from onnx_stable.rewriters.algebra.terms import MatMul, Moved, Term, exponential
+from onnx_stable.rewriters.algebra.moves import Rearranged
+from onnx_stable.rewriters.algebra.reshaping import moved
+from onnx_stable.rewriters.algebra.terms import MatMul, Term
 
 Labels = list[str]
-
-
-def moved(move: Move, term: Term) -> Term:
-    """A move of one operand. It goes inside a lone exponential, where it stays comparable."""
-    if move == Rearranged():
-        return term
-    if not term.factors and len(term.exponent) == 1:
-        ((value, weight),) = term.exponent
-        return exponential(term.builder, ((move.apply([value]), weight),)) * term.coefficient
-    return Moved.term(term.builder, move, (term.unit,)) * term.coefficient
 
 
 def transposed(matrix: Term) -> Term:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
 from collections.abc import Callable
 
 from onnx_stable._graph import dims
@@ -28,6 +26,7 @@ from onnx_stable.rewriters.algebra.bounds import clip_limits
 from onnx_stable.rewriters.algebra.identities import add, logistic, reduce, simplify
 from onnx_stable.rewriters.algebra.moves import AsIn, move_of
 from onnx_stable.rewriters.algebra.reach import Degree, reach
+from onnx_stable.rewriters.algebra.reshaping import moved, through_unit_axes
 from onnx_stable.rewriters.algebra.terms import (
     Choice,
     Cumulative,
@@ -36,7 +35,6 @@ from onnx_stable.rewriters.algebra.terms import (
     Logistic,
     Magnitude,
     Moved,
-    Plain,
     Reduced,
     Softmax,
     Softplus,
@@ -44,7 +42,6 @@ from onnx_stable.rewriters.algebra.terms import (
     Term,
     exponential,
     plain,
-    shape,
 )
 
 Reader = Callable[[Value], Term | None]
@@ -69,8 +66,8 @@ def follows_exponential(value: Value) -> bool:
         return False
     if value.op in _READERS:
         return any(map(follows_exponential, value.inputs))
-    moved = move_of(value)
-    return moved is not None and any(each and follows_exponential(each) for each in moved[1])
+    found = move_of(value)
+    return found is not None and any(each and follows_exponential(each) for each in found[1])
 
 
 @memoized
@@ -405,10 +402,10 @@ def _contraction(value: Value) -> Term | None:
 
 
 def _move(value: Value) -> Term | None:
-    moved = move_of(value)
-    if moved is None:
+    found = move_of(value)
+    if found is None:
         return None
-    move, operands = moved
+    move, operands = found
     if value.op in RESHAPING and (seen := _same_but_for_unit_axes(value)):
         return seen
     terms = [whole(each) if each else Term(value.builder, 0.0) for each in operands]
@@ -417,7 +414,7 @@ def _move(value: Value) -> Term | None:
     if move.depends_on_order and not terms[0].is_nonnegative:
         return None
     if isinstance(move, AsIn) and len(terms) == 1 and not move.depends_on_order:
-        return contractions.moved(move, terms[0])
+        return moved(move, terms[0])
     return Moved.term(value.builder, move, tuple(terms))
 
 
@@ -436,26 +433,3 @@ def _same_but_for_unit_axes(value: Value) -> Term | None:
     if source is not value.inputs[0] or not term.is_exponential:
         return None
     return through_unit_axes(term, shape_of(source), AsIn(value, (0,)))
-
-
-def through_unit_axes(term: Term, before: dims.Shape, move: AsIn) -> Term | None:
-    """Reshape a term factor by factor, if they all have the shape `before`."""
-    wanted = shape_of(move.output)
-    parts = [Term(term.builder, term.coefficient)]
-    parts += [exponential(term.builder, (item,)) for item in term.exponent]
-    if any(part.shape != before for part in parts[1:]):
-        return None
-    parts[1:] = [contractions.moved(move, part) for part in parts[1:]]
-    for atom, power in term.factors:
-        if shape(atom) != before:
-            return None
-        if isinstance(atom, Reduced) and dims.reduced(atom.inner.shape, atom.axes, True) == wanted:
-            is_sum = atom.op in ("ReduceSum", "ReduceMean")
-            fields = (atom.op, atom.inner, atom.axes, True)
-            part = reduce(*fields) if is_sum else Reduced.term(term.builder, *fields)
-        elif isinstance(atom, Plain):
-            part = plain(move.apply([atom.value]))
-        else:
-            part = contractions.moved(move, atom.as_term())
-        parts.append(part**power)
-    return functools.reduce(operator.mul, parts)

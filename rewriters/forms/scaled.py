@@ -8,13 +8,14 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from onnx_stable._graph.builder import exp, floor, log, maximum, minimum, where
+from onnx_stable._graph.builder import clip, exp, floor, log, maximum, minimum, where
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.values import Reference, Value
 from onnx_stable.rewriters.forms.fused import labelled
 
 # Within exp(+-12) nothing is rescaled, so ordinary inputs round as they did in the naive graph.
 ORDINARY_LEVEL = 12.0
+_SAFE_SCALE = 80.0
 
 
 @dataclass(frozen=True)
@@ -70,10 +71,12 @@ def multiply_out(x: Scaled, shift: Value | None = None) -> Value:
         return x.any_part
     if x.mantissa is None:
         return exp(scale)
-    # The cap keeps 0 * inf away, and two halves span the whole range of the mantissa.
-    cap = scale.builder.infinite_where(abs(x.mantissa) > 0, scale.dtype)
-    half = exp(minimum(scale, cap) * 0.5)
-    return labelled("MulExp", x.mantissa * half * half, x.mantissa, scale)
+    # The cap keeps 0 * inf away. An ordinary scale goes in whole, with the naive graph's bits, so
+    # that equal terms still cancel. The rest goes in two halves, which span any mantissa's range.
+    capped = minimum(scale, scale.builder.infinite_where(abs(x.mantissa) > 0, scale.dtype))
+    near = clip(capped, -_SAFE_SCALE, _SAFE_SCALE)
+    half = exp((capped - near) * 0.5)
+    return labelled("MulExp", x.mantissa * exp(near) * half * half, x.mantissa, scale)
 
 
 def tamed(x: Scaled, ordinary: float = ORDINARY_LEVEL) -> Scaled:

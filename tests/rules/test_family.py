@@ -306,6 +306,15 @@ def test_a_probability_of_zero_contributes_zero(form, expected, mode, provider):
         assert got.item() == pytest.approx(expected, rel=1e-6)
 
 
+def test_equal_terms_still_cancel_exactly(mode, provider):
+    model = sketch(lambda x, y: log(exp(x) - op.Where(MASK > 0, exp(x), -sigmoid(y))))
+    feeds = dict.fromkeys("xy", np.linspace(-3, 3, 42, dtype=F32).reshape(7, 6))
+    result = rewritten(model, mode)
+    assert result.sites
+    for (got,) in runs_of(result, feeds, mode, provider):
+        assert (got[:, MASK > 0] == -np.inf).all()
+
+
 def test_hand_written_softmax_stays_zero_beside_infinity(mode, provider):
     model = sketch(lambda x: (normalised(exp(x)), x - log(exp(x).sum())))
     feeds = {"x": np.array([[0, 1, np.inf, 3, 4, 5]], F32)}
