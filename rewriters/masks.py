@@ -10,7 +10,7 @@ from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import CASTING, SELECTING
 from onnx_stable._graph.shapes import softmax_axes
 from onnx_stable._graph.values import Value
-from onnx_stable.rewriters.forms.elementwise import finite_or_zero
+from onnx_stable.rewriters.forms.elementwise import rounding_of_sum
 from onnx_stable.rewriters.rule import Fix, finds, one_of, rule
 
 HALF_MASK_CONSTANT = rule(
@@ -106,9 +106,7 @@ def _softmax_in(dtype: int, softmax: Value) -> Value:
     a, b = map(widened, masked.inputs)
     b = -b if masked.op == "Sub" else b
     # Even float32 rounds a score beside a mask, so that error goes back in after the shift.
-    total = a + b
-    b_part = total - a
-    lost = finite_or_zero((a - (total - b_part)) + (b - b_part))
+    total, lost = a + b, rounding_of_sum(a, b)
     for move in reversed(moves):
         total, lost = (builder.repeat(move, [each, *move.inputs[1:]]) for each in (total, lost))
     below = total - builder.reduce("ReduceMax", total, softmax_axes(softmax))

@@ -29,8 +29,9 @@ from onnx_stable.rewriters.algebra.terms import (
     Sum,
     Term,
 )
-from onnx_stable.rewriters.forms import elementwise, reductions, running, scaled
+from onnx_stable.rewriters.forms import elementwise, reductions, scaled
 from onnx_stable.rewriters.forms.fused import labelled
+from onnx_stable.rewriters.forms.product_gradient import log_matmul_exp_grad
 from onnx_stable.rewriters.forms.scaled import ORDINARY_LEVEL
 
 
@@ -80,10 +81,23 @@ class Evaluator:
             return result * backward.coefficient
         if term.sole:
             return self._atom(term.sole)
-        if self.builder.custom and (product := gradients.matmul_backward(term)):
+        if self.builder.opset >= 11 and (product := gradients.matmul_backward(term)):
             operands = self.value(product.g), self.lift(product.a), self.lift(product.b)
-            return running.log_matmul_exp_grad(*operands)[product.wanted]
-        return self._weighted_logistic(term) or self._share(term)
+            return log_matmul_exp_grad(*operands)[product.wanted]
+        return self._weighted_logistic(term) or self._weighted_softmax(term) or self._share(term)
+
+    def _weighted_softmax(self, term: Term) -> Value | None:
+        """g * p, just as the model has it, where p came from a Softmax operator."""
+        for atom, power in term.factors:
+            g = term.without(atom)
+            if (
+                isinstance(atom, Softmax)
+                and not atom.by_hand
+                and power == 1
+                and isinstance(g.sole, Plain)
+            ):
+                return self.value(g) * self.value(atom.as_term())
+        return None
 
     def _atom(self, atom: Atom) -> Value | None:
         builder = self.builder

@@ -20,6 +20,13 @@ def finite_or_zero(x: Value) -> Value:
     return x.builder.keep_where(abs(x) < math.inf, x)
 
 
+def rounding_of_sum(a: Value, b: Value) -> Value:
+    """What a + b loses to rounding, exactly, or 0 if the sum is not finite."""
+    total = a + b
+    b_part = total - a
+    return finite_or_zero((a - (total - b_part)) + (b - b_part))
+
+
 def _log1p_of_fraction(e: Value) -> Value:
     """log(1 + e) for e in [0, 1]: the second term is what rounding 1 + e dropped.
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from onnx_stable._graph import dims
 from onnx_stable._graph.builder import END, exp, floor, log, maximum, where
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import FLOAT64, INT64
@@ -21,7 +20,7 @@ from onnx_stable.rewriters.forms.scaled import Scaled
 _LOWEST_PEAK, _HIGHEST_PEAK = -8.0, 20.0
 # A float32 factor underflows at exp(-87), and the other factor is at most exp(21). What a
 # product of at least this size can have lost is therefore below its rounding error.
-_SMALLEST_TRUSTED = math.exp(-42)
+SMALLEST_TRUSTED = math.exp(-42)
 
 
 class _Partial(NamedTuple):
@@ -53,13 +52,19 @@ class _Partial(NamedTuple):
         return Scaled(self.mantissa, finite_or_zero(self.level), tame=True)
 
 
+def any_not(flags: Value, dtype: int) -> Value:
+    builder = flags.builder
+    return (
+        builder.reduce("ReduceSum", builder.cast(builder.op("Not", flags), dtype), Axes(), False)
+        > 0
+    )
+
+
 def _quick_if(trusted: Value, quick: Scaled, exact: Scaled, like: Value) -> Scaled:
     """`quick` if every element is trusted. Only otherwise is `exact` computed at all."""
     builder = like.builder
-    doubts = builder.cast(builder.op("Not", trusted), like.dtype)
-    in_doubt = builder.reduce("ReduceSum", doubts, Axes(), keep=False) > 0
     slow, fast = ([x.any_part, x.scale_or_zero()] for x in (exact, scaled.tamed(quick)))
-    mantissa, scale = builder.branch(in_doubt, slow, fast, outer=[like])
+    mantissa, scale = builder.branch(any_not(trusted, like.dtype), slow, fast, outer=[like])
     shape = shape_of(like)
     return Scaled(assume_shape(mantissa, shape), assume_shape(scale, shape), tame=True)
 
@@ -82,7 +87,7 @@ def cumulative_sum(x: Scaled, axis: int, *, exclusive: bool, reverse: bool) -> S
         builder.op("CumSum", each, along, exclusive=int(skip), reverse=int(reverse))
         for each, skip in ((terms, exclusive), (abs(terms) if x.mantissa else terms, False))
     )
-    trusted = (sizes > _SMALLEST_TRUSTED) & (sizes < 1 / _SMALLEST_TRUSTED)
+    trusted = (sizes > SMALLEST_TRUSTED) & (sizes < 1 / SMALLEST_TRUSTED)
     exact = _by_doubling(x, axis, exclusive=exclusive, reverse=reverse)
     return _named("CumSumExp", _quick_if(trusted, Scaled(sums, None), exact, like=sums), x)
 
@@ -124,26 +129,34 @@ def matmul(a: Scaled, b: Scaled, *, signed: bool) -> Scaled:
     one rank-1 update at a time. Neither way holds an m x k x n tensor.
     """
     builder = a.any_part.builder
-    left, row_shift = _shifted_for_matmul(a, -1)
-    right, column_shift = _shifted_for_matmul(b, -2)
+    left, row_shift = shifted_for_matmul(a, -1)
+    right, column_shift = shifted_for_matmul(b, -2)
     product = builder.op("MatMul", left, right)
     size = builder.op("MatMul", abs(left), abs(right)) if signed else product
-    columns, rows = _Partial.of(a), _Partial.of(b)
-
-    def update(step: Value, *so_far: Value) -> _Partial:
-        position = builder.unsqueeze(step, (0,))
-        column = [builder.op("Gather", each, position, axis=-1) for each in columns]
-        row = [builder.op("Gather", each, position, axis=-2) for each in rows]
-        return _Partial(*so_far).plus(_Partial(column[0] * row[0], column[1] + row[1]))
-
-    steps = builder.size_along(left, -1)
-    exact = _Partial(*builder.loop(steps, _Partial.zero(product), update, [*columns, *rows]))
+    exact = _exact_product(_Partial.of(a), _Partial.of(b), product)
     quick = Scaled(product, row_shift + column_shift)
-    result = _quick_if(size > _SMALLEST_TRUSTED, quick, exact.as_scaled(), like=product)
+    result = _quick_if(size > SMALLEST_TRUSTED, quick, exact.as_scaled(), like=product)
     return _named("MatMulExp", result, a, b)
 
 
-def _shifted_for_matmul(x: Scaled, axis: int) -> tuple[Value, Value]:
+def column_and_row(a: Value, b: Value, step: Value) -> tuple[Value, Value]:
+    """What the product's term number `step` is made of, ready to broadcast."""
+    builder = step.builder
+    position = builder.unsqueeze(step, (0,))
+    return builder.op("Gather", a, position, axis=-1), builder.op("Gather", b, position, axis=-2)
+
+
+def _exact_product(columns: _Partial, rows: _Partial, like: Value) -> _Partial:
+    def update(step: Value, *so_far: Value) -> _Partial:
+        mantissas = column_and_row(columns.mantissa, rows.mantissa, step)
+        levels = column_and_row(columns.level, rows.level, step)
+        return _Partial(*so_far).plus(_Partial(mantissas[0] * mantissas[1], levels[0] + levels[1]))
+
+    depth = like.builder.size_along(columns.level, -1)
+    return _Partial(*like.builder.loop(depth, _Partial.zero(like), update, [*columns, *rows]))
+
+
+def shifted_for_matmul(x: Scaled, axis: int) -> tuple[Value, Value]:
     builder = x.any_part.builder
     peak = builder.reduce("ReduceMax", scaled.level(x), Axes((axis,)))
     middle, radius = (_HIGHEST_PEAK + _LOWEST_PEAK) / 2, (_HIGHEST_PEAK - _LOWEST_PEAK) / 2
@@ -161,24 +174,3 @@ def _log_matmul_exp(a: Value, b: Value) -> Value:
 def log_matmul_exp(a: Value, b: Value) -> Value:
     shape = shape_of(a.builder.op("MatMul", a, b))
     return fused("LogMatMulExp", _log_matmul_exp, a, b, shapes=[shape])[0]
-
-
-def _log_matmul_exp_grad(g: Value, a: Value, b: Value) -> tuple[Value, Value]:
-    swap = g.builder.swap_last_axes
-    product = matmul(Scaled(None, a), Scaled(None, b), signed=False)
-    upstream = scaled.tamed(Scaled(g, None))
-    ratio = Scaled(
-        upstream.any_part / product.any_part, upstream.scale_or_zero() - product.scale_or_zero()
-    )
-    sums = (
-        (a, matmul(ratio, Scaled(None, swap(b)), signed=True)),
-        (b, matmul(Scaled(None, swap(a)), ratio, signed=True)),
-    )
-    da, db = (scaled.multiply_out(Scaled(s.mantissa, x + s.scale_or_zero())) for x, s in sums)
-    return da, db
-
-
-def log_matmul_exp_grad(g: Value, a: Value, b: Value) -> list[Value]:
-    """The gradients for both operands, when neither is broadcast along the batch."""
-    shapes: list[dims.Shape] = [shape_of(a), shape_of(b)]
-    return fused("LogMatMulExpGrad", _log_matmul_exp_grad, g, a, b, shapes=shapes)

@@ -5,8 +5,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from harness import assert_fixed, extreme_rows
+from harness import assert_all_right, assert_fixed, extreme_rows, rewritten, runs_of
 from sketch import F32, exp, op, sigmoid, sketch, softmax, tanh
+from truth import truth
 
 MODELS = Path(__file__).parents[2] / "models"
 # The fused op that custom mode must reach.
@@ -50,6 +51,24 @@ def assert_gradient_fixed(model, fused, mode, provider):
 def test_exported_by_pytorch(name, mode, provider):
     model = onnx.load(MODELS / "gradients" / f"{name}.onnx")
     assert_gradient_fixed(model, EXPORTS[name], mode, provider)
+
+
+def test_product_gradient_where_two_logits_do_not_add_exactly(mode, provider):
+    model = onnx.load(MODELS / "gradients" / "log_matmul_exp.onnx")
+    feeds = feeds_for(model)
+    feeds["b"][0] = 2.602614e7
+    feeds["a"][:, 0] = 97796.86
+    assert_fixed(model, feeds, mode, provider)
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_ordinary_logits_stay_right(name, mode, provider):
+    model = onnx.load(MODELS / "gradients" / f"{name}.onnx")
+    feeds = {
+        each: array if each in "gv" else array / 64 for each, array in feeds_for(model).items()
+    }
+    for outputs in runs_of(rewritten(model, mode), feeds, mode, provider):
+        assert_all_right(outputs, truth(model, feeds), feeds)
 
 
 def tensorflow_log_softmax(x, g):
