@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import onnx
 
@@ -43,40 +43,43 @@ def names_read(node: onnx.NodeProto) -> set[str]:
     return names - {""}
 
 
-def sorted_nodes(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    """Producers before readers, and otherwise in the given order."""
-    producer = {name: position for position, node in enumerate(nodes) for name in node.output}
-    readers: list[list[int]] = [[] for _ in nodes]
-    missing = [0] * len(nodes)
-    for position, node in enumerate(nodes):
-        for name in names_read(node) & producer.keys():
-            readers[producer[name]].append(position)
-            missing[position] += 1
+def dependency_order(reads: Sequence[Iterable[str]], producer: Mapping[str, int]) -> list[int]:
+    """Positions, producers before readers and otherwise as given. A cycle leaves some out."""
+    readers: list[list[int]] = [[] for _ in reads]
+    missing = [0] * len(reads)
+    for position, names in enumerate(reads):
+        for name in names:
+            if name in producer:
+                readers[producer[name]].append(position)
+                missing[position] += 1
     ready = [position for position, count in enumerate(missing) if not count]
-    ordered = []
+    order = []
     while ready:
-        position = heapq.heappop(ready)
-        ordered.append(nodes[position])
-        for reader in readers[position]:
+        order.append(heapq.heappop(ready))
+        for reader in readers[order[-1]]:
             missing[reader] -= 1
             if not missing[reader]:
                 heapq.heappush(ready, reader)
-    if len(ordered) < len(nodes):
-        name = _name_on_cycle(nodes, producer, missing)
+    return order
+
+
+def sorted_nodes(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    producer = {name: position for position, node in enumerate(nodes) for name in node.output}
+    reads = [names_read(node) for node in nodes]
+    order = dependency_order(reads, producer)
+    if stuck := set(range(len(nodes))).difference(order):
+        name = _name_on_cycle(reads, producer, stuck)
         raise InputError(
             f"the graph has a cycle: {name!r} is computed from itself; export the model again"
         )
-    return ordered
+    return [nodes[position] for position in order]
 
 
-def _name_on_cycle(
-    nodes: Sequence[onnx.NodeProto], producer: dict[str, int], missing: list[int]
-) -> str:
-    position = next(position for position, count in enumerate(missing) if count)
-    name, seen = "", set()
+def _name_on_cycle(reads: Sequence[set[str]], producer: dict[str, int], stuck: set[int]) -> str:
+    position, name, seen = min(stuck), "", set()
     while position not in seen:
         seen.add(position)
-        name = min(n for n in names_read(nodes[position]) if n in producer and missing[producer[n]])
+        name = min(each for each in reads[position] if producer.get(each) in stuck)
         position = producer[name]
     return name
 

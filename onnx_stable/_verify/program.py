@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -15,6 +14,7 @@ from onnx import helper, numpy_helper
 
 from onnx_stable._errors import InputError
 from onnx_stable._graph.functions import inline_all
+from onnx_stable._graph.protos import dependency_order
 
 Array = NDArray[Any]
 Tensor = onnx.TensorProto | onnx.SparseTensorProto
@@ -195,21 +195,7 @@ def _constant_of(attribute: onnx.AttributeProto) -> Tensor:
 def _sorted(steps: Sequence[Step]) -> list[Step]:
     """The file's own order wherever it is valid; onnxruntime also accepts unsorted nodes."""
     maker = {name: at for at, step in enumerate(steps) for name in step.outputs if name}
-    waits_for = [{maker[name] for name in step.reads if name in maker} for step in steps]
-    followers: list[list[int]] = [[] for _ in steps]
-    for at, earlier in enumerate(waits_for):
-        for other in earlier:
-            followers[other].append(at)
-    ready = [at for at, earlier in enumerate(waits_for) if not earlier]
-    order = []
-    while ready:
-        done = heapq.heappop(ready)
-        order.append(steps[done])
-        for at in followers[done]:
-            waits_for[at].remove(done)
-            if not waits_for[at]:
-                heapq.heappush(ready, at)
-    if len(order) < len(steps):
-        stuck = next(step for step, earlier in zip(steps, waits_for, strict=True) if earlier)
-        raise InputError(f"the graph has a cycle, at or before node {stuck.label!r}")
-    return order
+    order = dependency_order([step.reads for step in steps], maker)
+    if stuck := set(range(len(steps))).difference(order):
+        raise InputError(f"the graph has a cycle, at or before node {steps[min(stuck)].label!r}")
+    return [steps[at] for at in order]
