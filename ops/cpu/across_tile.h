@@ -31,26 +31,35 @@ class AcrossTile {
         stride_(size.rows + V::width),
         panel_size_(most(size.span, kSquare<C>) * stride_),
         panels_(Row::inputs * panel_size_),
-        staged_(panel_size_) {
+        staged_(Row::inputs * panel_size_),
+        owners_(size.span) {
     for (int i = 0; i < Row::inputs; ++i) {
       panel_[i] = panels_.get() + i * panel_size_;
       packed_[i] = size.span == problem.reduced.count && problem.reduced.is_contiguous(i) &&
                    problem.kept.rank == 1 && problem.kept.stride[i][0] == size.span;
     }
+    if (Row::emits && packed_[0]) find_owners(size.span);
   }
 
   OS_NOINLINE void load(const TilePlace& place) {
     place_ = place;
+    // An op without a peak has one axis and inputs of one shape, and makes too few passes to repay
+    // a copy.
+    const bool in_place = !Row::has_peak && !packed_[0] && place.rows % V::width == 0 &&
+                          is_direct<C>(problem_.type, stretch_of(0, 0));
+    line_stride_ = in_place ? problem_.reduced.stride[0][0] : stride_;
     for (int i = 0; i < Row::inputs; ++i) {
-      if (packed_[i]) {
+      lines_[i] = panel_[i];
+      if (in_place) {
+        lines_[i] = static_cast<const C*>(problem_.input[i]) + stretch_of(0, i).first_offset();
+      } else if (packed_[i]) {
         load_packed(i);
       } else {
         load_lines(i);
       }
       ahead_.input[i] = address_of(problem_.type, problem_.input[i], next_offset(i));
     }
-    const int64_t output = Row::has_peak ? stretch_of(0, 0).first_offset() : next_offset(0);
-    ahead_.output = address_of(problem_.type, problem_.output[0], output);
+    ahead_.output = address_of(problem_.type, problem_.output[0], stretch_of(0, 0).first_offset());
     ahead_.step = (packed_[0] ? V::width : problem_.reduced.stride[0][0]) * size_of(problem_.type);
     group_bytes_ = (packed_[0] ? place.span : 1) * V::width * size_of(problem_.type);
   }
@@ -63,33 +72,28 @@ class AcrossTile {
   }
 
   OS_NOINLINE void emit(const typename Row::Result* results) {
-    if (Row::has_peak && packed_[0] && is_stored_as<C>(problem_.type) &&
-        2 * place_.span > V::width && place_.span < V::width) {
-      return emit_rows(results);
-    }
+    if (packed_[0]) return emit_packed(results);
     const int64_t rows = place_.rows, group_bytes = group_bytes_;
-    const bool packed = packed_[0];
     for (int64_t j = 0; j < place_.span; ++j) {
-      C* a = panel_[0] + j * stride_;
-      const C* b = panel_[Row::inputs - 1] + j * stride_;
+      const C *a = lines_[0] + j * line_stride_, *b = lines_[Row::inputs - 1] + j * line_stride_;
       const Stretch stretch = stretch_of(j, 0);
-      const bool direct = !packed && rows % V::width == 0 && is_direct<C>(problem_.type, stretch);
-      C* out = direct ? static_cast<C*>(problem_.output[0]) + stretch.first_offset() : a;
+      const bool direct = rows % V::width == 0 && is_direct<C>(problem_.type, stretch);
+      C* out = direct ? static_cast<C*>(problem_.output[0]) + stretch.first_offset()
+                      : panel_[0] + j * stride_;
       Lookahead ahead = ahead_.moved(j * ahead_.step);
       ahead.step = group_bytes;
       for (int64_t at = 0, group = 0; at < rows; at += V::width, ++group) {
         if (!Row::has_peak) ahead.fetch<Row>(group);
         Row::emit(results[group], V::load(a + at), V::load(b + at)).store(out + at);
       }
-      if (!direct && !packed) write(problem_.type, out, stretch, problem_.output[0]);
+      if (!direct) write(problem_.type, out, stretch, problem_.output[0]);
     }
-    if (packed) store_packed();
   }
 
  private:
   OS_INLINE Vectors<C> vectors_of(int64_t group) const {
     const int64_t at = group * V::width;
-    return {panel_[0] + at, panel_[Row::inputs - 1] + at, stride_, place_.span};
+    return {lines_[0] + at, lines_[Row::inputs - 1] + at, line_stride_, place_.span};
   }
 
   OS_INLINE Stretch stretch_of(int64_t j, int operand) const {
@@ -129,45 +133,57 @@ class AcrossTile {
 
   void load_packed(int operand) {
     const int64_t first = place_.first_row * place_.span, count = place_.rows * place_.span;
-    const C* rows;
     if (transposes_in_place()) {
-      rows = static_cast<const C*>(problem_.input[operand]) + first;
+      rows_[operand] = static_cast<const C*>(problem_.input[operand]) + first;
     } else {
-      read(problem_.type, problem_.input[operand], first, count, staged_.get());
-      fill(staged_.get(), count, padded_rows() * place_.span + kSquare<C>, C(0));
-      rows = staged_.get();
+      C* staged = staged_.get() + operand * panel_size_;
+      read(problem_.type, problem_.input[operand], first, count, staged);
+      fill(staged, count, padded_rows() * place_.span + kSquare<C>, C(0));
+      rows_[operand] = staged;
     }
-    rows_to_panel(rows, padded_rows(), place_.span, panel_[operand], stride_);
+    rows_to_panel(rows_[operand], padded_rows(), place_.span, panel_[operand], stride_);
   }
 
-  // A row that nearly fills a vector is cheaper to emit from the tensor than to transpose back.
-  // Its vector spills into the next row, which is written after it.
-  void emit_rows(const typename Row::Result* results) const {
-    const int64_t length = place_.span, last = place_.rows - 1;
-    const C* in = static_cast<const C*>(problem_.input[0]) + place_.first_row * length;
-    C* out = static_cast<C*>(problem_.output[0]) + place_.first_row * length;
-    const auto of_row = [&](uint64_t r, V x) {
-      return Row::emit(spread_lane(results[r / V::width], r % V::width), x, x);
-    };
-    for (int64_t r = 0; r < last; ++r) of_row(r, V::load(in + r * length)).store(out + r * length);
-    C row[V::width] = {};
-    memcpy(row, in + last * length, length * sizeof(C));
-    of_row(last, V::load(row)).store(row);
-    memcpy(out + last * length, row, length * sizeof(C));
+  // As many packed rows as a register has lanes fill `length` registers.
+  void find_owners(int64_t length) {
+    LaneChoice<C>* owners = owners_.get();
+    for (int64_t row = 0, at = 0; row < V::half; ++row) {
+      for (int64_t j = 0; j < length; ++j, ++at) owners[at / V::half].set(at % V::half, row);
+    }
   }
 
-  void store_packed() {
-    const int64_t first = place_.first_row * place_.span;
-    const bool direct = transposes_in_place();
-    C* rows = direct ? static_cast<C*>(problem_.output[0]) + first : staged_.get();
-    panel_to_rows(panel_[0], stride_, padded_rows(), place_.span, rows);
-    if (!direct) write(problem_.type, rows, place_.rows * place_.span, problem_.output[0], first);
+  // Hands each element its row's result where it lies, which is cheaper than transposing back.
+  void emit_packed(const typename Row::Result* results) {
+    const int64_t length = place_.span, first = place_.first_row * length, half = V::half * length;
+    const bool direct = is_stored_as<C>(problem_.type) && place_.rows % V::width == 0;
+    C* const out = direct ? static_cast<C*>(problem_.output[0]) + first : panel_[0];
+    const C *a = rows_[0], *b = rows_[Row::inputs - 1];
+    const LaneChoice<C>* owners = owners_.get();
+    const Lookahead ahead = ahead_;
+    for (int64_t group = 0, groups = padded_rows() / V::width; group < groups; ++group) {
+      const typename Row::Result of_rows = results[group];
+      for (int64_t j = 0, at = 2 * half * group; j < length; ++j, at += V::half) {
+        if (!Row::has_peak) ahead.fetch<Row>(group * length + j);
+        const auto both = [&](const C* from) {
+          return V(load_register(from + at), load_register(from + at + half));
+        };
+        const V y =
+            Row::emit({{owners[j].from(of_rows[0]), owners[j].from(of_rows[1])}}, both(a), both(b));
+        store_register(y.low, out + at);
+        store_register(y.high, out + at + half);
+      }
+    }
+    if (!direct) write(problem_.type, out, place_.rows * length, problem_.output[0], first);
   }
 
   const Problem& problem_;
   const int64_t stride_, panel_size_;
   Scratch<C> panels_, staged_;
+  Scratch<LaneChoice<C>> owners_;  // for each register of packed rows, the row of each lane
   C* panel_[Row::inputs];
+  const C* rows_[Row::inputs];
+  const C* lines_[Row::inputs];  // the panel, or the tensor itself
+  int64_t line_stride_;
   bool packed_[Row::inputs];  // the operand holds whole rows, one after the other
   TilePlace place_;
   Lookahead ahead_{};

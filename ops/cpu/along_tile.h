@@ -17,7 +17,7 @@ class AlongTile {
   static TileSize size_for(const Problem& problem) {
     const int64_t length = problem.reduced.count;
     if (length > 65536) return {1, 32768};
-    return {least(V::width, most(1, 4096 / length)), length};
+    return {least(V::width, most(1, most(4096, 256 * V::width) / length)), length};
   }
 
   AlongTile(const Problem& problem, TileSize size)
@@ -66,7 +66,7 @@ class AlongTile {
     for (int64_t r = 0; r < place_.rows; ++r) {
       const Vectors<C> in = vectors_of(r);
       const typename Row::Frame frame = spread_lane(frames, r);
-      sums[r] = sum_terms<Row>(usual, frame, in, lookahead(r, 0));
+      sums[r] = sum_terms<Row>(usual, frame, in, lookahead(r));
       if (rest == 0) continue;
       Row::add(sums[r], frame, select(fresh, V::load(in.a + last_), V(Row::padding)),
                select(fresh, V::load(in.b + last_), V(0)));
@@ -80,7 +80,7 @@ class AlongTile {
     for (int64_t r = 0; r < place_.rows; ++r) {
       const C *a = in_[0][r], *b = in_[Row::inputs - 1][r];
       const typename Row::Result result = spread_lane(*results, r);
-      const Lookahead ahead = lookahead(r, tile_elements());
+      const Lookahead ahead = lookahead(r);
       // The output is laid out as input 0.
       const bool direct =
           skipped_ == 0 &&
@@ -103,9 +103,9 @@ class AlongTile {
   OS_INLINE int64_t tile_elements() const { return place_.rows * place_.span; }
 
   // The same row of the next tile, if rows follow each other in memory.
-  OS_INLINE Lookahead lookahead(int64_t r, int64_t output_distance) const {
+  OS_INLINE Lookahead lookahead(int64_t r) const {
     Lookahead ahead{{},
-                    address_of(problem_.type, problem_.output[0], offset_[0][r] + output_distance),
+                    address_of(problem_.type, problem_.output[0], offset_[0][r]),
                     V::width * size_of(problem_.type)};
     for (int i = 0; i < Row::inputs; ++i) {
       ahead.input[i] =

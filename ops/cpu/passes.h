@@ -31,8 +31,9 @@ struct Vectors {
 // with each vector, so that arithmetic and memory traffic overlap rather than take turns.
 // The addresses are integers because they may lie past the end of a tensor.
 struct Lookahead {
-  uintptr_t input[2], output;
-  int64_t step;  // bytes per vector
+  uintptr_t input[2];  // the next tile's
+  uintptr_t output;    // this tile's, for an op that takes exponentials before it emits
+  int64_t step;        // bytes per vector
 
   template <class Row>
   OS_INLINE void fetch(int64_t vector) const {
@@ -40,7 +41,7 @@ struct Lookahead {
       const int64_t offset = vector * step + line;
       for (int i = 0; i < Row::inputs; ++i)
         __builtin_prefetch((const void*)(input[i] + offset), 0, 2);
-      if (Row::emits) __builtin_prefetch((const void*)(output + offset), 0, 2);
+      if (Row::emits && Row::has_peak) __builtin_prefetch((const void*)(output + offset), 0, 2);
     }
   }
 

@@ -65,12 +65,18 @@ class StreamedRows {
     // than `last`. Neither peaks nor results depend on where vectors begin.
     int64_t next_lead, previous_lead, last;
 
-    OS_INLINE void work(int64_t in_next, int64_t in_previous) {
+    static OS_INLINE void fetch_beyond(const C* vector) {
       constexpr int ahead = Along ? 1024 : 256;
-      __builtin_prefetch((const void*)(uintptr_t(next + in_next) + ahead));
+      for (int line = 0; line < 2 * kRegisterBytes; line += 64) {
+        __builtin_prefetch((const void*)(uintptr_t(vector) + ahead + line));
+      }
+    }
+
+    OS_INLINE void work(int64_t in_next, int64_t in_previous) {
+      fetch_beyond(next + in_next);
       peak = larger(V::load(next + in_next), peak);
       if constexpr (Row::emits) {
-        __builtin_prefetch((const void*)(uintptr_t(out + in_previous) + ahead));
+        fetch_beyond(out + in_previous);
         Row::emit(result, V::load(previous + in_previous), V(0)).store(out + in_previous);
       }
     }

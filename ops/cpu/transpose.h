@@ -1,4 +1,4 @@
-// Transposes short rows to one row per lane and back, in squares of 16 bytes a side, which every
+// Transposes short rows to one row per lane, in squares of 16 bytes a side, which every
 // instruction set shuffles cheaply.
 #pragma once
 
@@ -56,26 +56,6 @@ OS_INLINE Register<C> load_pieces(const C* from, [[maybe_unused]] int64_t stride
 #endif
 }
 
-template <int Piece, class C>
-OS_INLINE void store_piece(Register<C> value, C* to) {
-#if defined(__AVX512F__)
-  const __m128 piece = _mm512_extractf32x4_ps((__m512)value, Piece);
-#elif defined(__AVX2__)
-  const __m128 piece = _mm256_extractf128_ps((__m256)value, Piece);
-#else
-  const Register<C> piece = value;
-#endif
-  memcpy(to, &piece, sizeof piece);
-}
-
-// In the order of the rows, so that a row shorter than a piece is overwritten by the next.
-template <int Piece = 0, class C>
-OS_INLINE void store_squares(const Register<C> (&r)[kSquare<C>], C* to, int64_t length) {
-  for (int i = 0; i < kSquare<C>; ++i)
-    store_piece<Piece>(r[i], to + (Piece * kSquare<C> + i) * length);
-  if constexpr (16 * (Piece + 1) < kRegisterBytes) store_squares<Piece + 1>(r, to, length);
-}
-
 // panel[j][i] = rows[i][j], for a whole number of registers of rows. The last square of a row
 // overlaps the one before. A row shorter than a square needs that much room after `rows`, and
 // as many lines in the panel.
@@ -94,20 +74,42 @@ OS_NOINLINE void rows_to_panel(const C* rows, int64_t count, int64_t length, C* 
   }
 }
 
+// A shuffle that is chosen at run time. It picks the smallest units that the processor can.
 template <class C>
-OS_NOINLINE void panel_to_rows(const C* panel, int64_t stride, int64_t count, int64_t length,
-                               C* rows) {
-  constexpr int side = kSquare<C>;
-  for (int64_t next = 0; next < length; next += side) {
-    const int64_t j = most(0, least(next, length - side));
-    for (int64_t i = 0; i < count; i += Vec<C>::half) {
-      Register<C> r[side];
-      for (int s = 0; s < side; ++s) r[s] = load_register(panel + (j + s) * stride + i);
-      transpose_squares(r);
-      store_squares(r, rows + i * length + j, length);
-    }
+class LaneChoice {
+ public:
+  void set(int64_t lane, int64_t source) {
+    for (int i = 0; i < kUnits; ++i) units_[lane * kUnits + i] = Unit(source * kUnits + i);
   }
-}
+
+  OS_INLINE Vec<C> from(const Vec<C>& x) const { return {pick(x.low), pick(x.high)}; }
+
+ private:
+#if defined(__aarch64__)
+  using Unit = uint8_t;
+#elif defined(__AVX512F__) || defined(__AVX2__)
+  using Unit = uint32_t;
+#else
+  using Unit = typename Vec<C>::Unsigned;
+#endif
+  static constexpr int kUnits = sizeof(C) / sizeof(Unit);
+
+  OS_INLINE Register<C> pick(Register<C> x) const {
+#if defined(__aarch64__)
+    return (Register<C>)vqtbl1q_u8((uint8x16_t)x, (uint8x16_t)units_);
+#elif defined(__AVX512F__)
+    return (Register<C>)_mm512_permutexvar_ps((__m512i)units_, (__m512)x);
+#elif defined(__AVX2__)
+    return (Register<C>)_mm256_permutevar8x32_ps((__m256)x, (__m256i)units_);
+#else
+    Register<C> picked;
+    for (int i = 0; i < Vec<C>::half; ++i) picked[i] = x[units_[i]];
+    return picked;
+#endif
+  }
+
+  Register<Unit> units_;
+};
 
 }  // namespace
 }  // namespace onnx_stable

@@ -12,6 +12,7 @@ typedef float __m128 __attribute__((vector_size(16)));
 typedef float __m256 __attribute__((vector_size(32)));
 typedef uint16_t __m256i __attribute__((vector_size(32)));
 typedef float __m512 __attribute__((vector_size(64)));
+typedef uint32_t __m512i __attribute__((vector_size(64)));
 typedef double __m512d __attribute__((vector_size(64)));
 enum { _MM_FROUND_TO_NEAREST_INT };
 
@@ -34,4 +35,4 @@ OS_LANEWISE(__m256i, _mm512_cvtps_ph(__m512 a, int), uint16_t(onnx_stable::to_fl
 OS_LANEWISE(__m256, _mm256_set_m128(__m128 high, __m128 low), i < 4 ? low[i] : high[i - 4])
 OS_LANEWISE(__m512, _mm512_castps256_ps512(__m256 a), i < 8 ? a[i] : NAN)
 OS_LANEWISE(__m512, _mm512_insertf32x8(__m512 a, __m256 b, unsigned at), i / 8 == at ? b[i % 8] : a[i])
-OS_LANEWISE(__m128, _mm512_extractf32x4_ps(__m512 a, unsigned at), a[4 * at + i])
+OS_LANEWISE(__m512, _mm512_permutexvar_ps(__m512i at, __m512 a), a[at[i] % 16])
