@@ -62,6 +62,7 @@ def scaled_term(evaluator: Evaluator, term: Term) -> Scaled:
     # Large scales first: they may cancel exactly, and small ones would not survive beside them.
     scales = [evaluator.exponent(term) if term.exponent else None]
     scales += [part.scale * power for _, power, part in parts if part.scale]
+    wholes = [evaluator.constant(offset)] if offset else []
     above: list[Value] = []
     below: list[Value] = []
     tame = count <= 1 and abs(coefficient) == 1
@@ -76,20 +77,21 @@ def scaled_term(evaluator: Evaluator, term: Term) -> Scaled:
             ordinary = 0 if count > _MOST_TAME_FACTORS else ORDINARY_LEVEL
             sized = scaled.tamed(Scaled(mantissa, None), ordinary)
             mantissa = sized.any_part
-            scales.append(sized.scale_or_zero() * power)
+            wholes.append(sized.scale_or_zero() * power)
         elif not part.tame:
             tame = False
         (above if power > 0 else below).append(_raised(mantissa, abs(power)))
-    if coefficient != 1 or (below and not above) or not any([*above, *scales]):
+    if coefficient != 1 or (below and not above) or not any([*above, *scales, *wholes]):
         above.append(evaluator.constant(coefficient))
     product = functools.reduce(operator.mul, above) if above else None
     if product:
         product = functools.reduce(operator.truediv, below, product)
-    scale = add_all(*scales, evaluator.constant(offset) if offset else None)
-    if scale:
-        return Scaled(product, expanded(scale, sizes), tame)
-    assert product is not None
-    return Scaled(expanded(product, sizes), None, tame)
+    result = Scaled(product, add_all(*scales), tame)
+    if of_mantissas := add_all(*wholes):
+        result = scaled.with_whole(result, of_mantissas)
+    if result.scale:
+        return Scaled(result.mantissa, expanded(result.scale, sizes), tame)
+    return Scaled(expanded(result.any_part, sizes), None, tame)
 
 
 def share_of(term: Term) -> Sum | Reduced | None:

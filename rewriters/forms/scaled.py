@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnx_stable._graph.builder import clip, exp, floor, log, maximum, minimum, where
+from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.values import Reference, Value
 from onnx_stable.rewriters.forms.fused import labelled
@@ -16,6 +17,7 @@ from onnx_stable.rewriters.forms.fused import labelled
 # Within exp(+-12) nothing is rescaled, so ordinary inputs round as they did in the naive graph.
 ORDINARY_LEVEL = 12.0
 _SAFE_SCALE = 80.0
+_LARGEST_SCALE = 1e30  # finite, with room to add a shift
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,13 @@ def shift_for(size: Value, ordinary: float = ORDINARY_LEVEL) -> Value:
     return labelled("Shift", size.builder.keep_where(is_far, floor(size)), size)
 
 
+def rounded_away(scale: Value, whole: Value) -> Value:
+    """The factor, near 1, that exp(scale + whole) lacks because the sum is rounded."""
+    finite = clip(scale, -_LARGEST_SCALE, _LARGEST_SCALE)
+    lost = finite - ((finite + whole) - whole)
+    return labelled("Rounding", exp(clip(lost, -1, 1)), scale, whole)
+
+
 def multiply_out(x: Scaled, shift: Value | None = None) -> Value:
     """x / exp(shift) as an ordinary tensor."""
     scale = x.scale
@@ -76,7 +85,11 @@ def multiply_out(x: Scaled, shift: Value | None = None) -> Value:
     capped = minimum(scale, scale.builder.infinite_where(abs(x.mantissa) > 0, scale.dtype))
     near = clip(capped, -_SAFE_SCALE, _SAFE_SCALE)
     half = exp((capped - near) * 0.5)
-    return labelled("MulExp", x.mantissa * exp(near) * half * half, x.mantissa, scale)
+    product = x.mantissa * exp(near) * half * half
+    if x.scale and shift and not x.tame and uniform(x.mantissa) is None:
+        # The shift holds the mantissa's size too, so scale - shift is large for the leading term.
+        product = product * rounded_away(x.scale, -shift)
+    return labelled("MulExp", product, x.mantissa, scale)
 
 
 def tamed(x: Scaled, ordinary: float = ORDINARY_LEVEL) -> Scaled:
@@ -85,7 +98,14 @@ def tamed(x: Scaled, ordinary: float = ORDINARY_LEVEL) -> Scaled:
         return x
     shift = shift_for(log(abs(x.mantissa)), ordinary)
     half = exp(shift * -0.5)
-    return Scaled(x.mantissa * half * half, add_all(x.scale, shift), tame=True)
+    return with_whole(Scaled(x.mantissa * half * half, x.scale, tame=True), shift)
+
+
+def with_whole(x: Scaled, whole: Value) -> Scaled:
+    """x * exp(whole), for a whole number."""
+    if x.scale is None:
+        return Scaled(x.mantissa, whole, x.tame)
+    return Scaled(x.mantissa_or_one() * rounded_away(x.scale, whole), x.scale + whole, x.tame)
 
 
 def without_negative_zero(mantissa: Value, scale: Value | None) -> Value:

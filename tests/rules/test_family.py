@@ -365,6 +365,26 @@ def test_forward_algorithm_in_probability_space(mode, provider):
     assert_fixed(sketch(forward), {"x": extreme_rows(F32)}, mode, provider)
 
 
+@pytest.mark.parametrize("dtype", [F32, F64])
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x, w: normalised(w * exp(x)),
+        lambda x, w: (w * exp(x)).sum() / (w * exp(-x)).sum(),
+        lambda x, w: (w * exp(x)) / (exp(x * 2).sum() * w.max()),
+        lambda x, w: ((w * exp(x)) @ exp(x).T) / (w * exp(x)).sum(),
+    ],
+)
+def test_weights_far_from_one_cost_no_digits(form, dtype, mode, provider):
+    rng, limits = np.random.default_rng(0), np.finfo(dtype)
+    sizes = np.ldexp(1.0, np.linspace(limits.minexp + 2, limits.maxexp - 2, 9).astype(int))
+    feeds = {
+        "x": rng.normal(size=(9, 6)).astype(dtype),
+        "w": (rng.uniform(1, 2, (9, 6)) * sizes[:, None]).astype(dtype),
+    }
+    assert_fixed(sketch(form, dtype), feeds, mode, provider, rtol=10 * limits.eps, atol=0)
+
+
 REPAIRS = {
     "softplus-float64": (lambda x: op.Softplus(x), F64, 18, []),
     "reduce-log-sum-exp": (lambda x: (x * 8).reduce("ReduceLogSumExp"), F32, 28, []),
