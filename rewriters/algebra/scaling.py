@@ -86,9 +86,12 @@ def scaled_term(evaluator: Evaluator, term: Term) -> Scaled:
     product = functools.reduce(operator.mul, above) if above else None
     if product:
         product = functools.reduce(operator.truediv, below, product)
-    result = Scaled(product, add_all(*scales), tame)
     if of_mantissas := add_all(*wholes):
-        result = scaled.with_whole(result, of_mantissas)
+        # The other scales may cancel this one, so their rounding would be all that is left.
+        addends = filter(None, [*scales, of_mantissas])
+        result = functools.reduce(scaled.times_exp, addends, Scaled(product, None, tame))
+    else:
+        result = Scaled(product, add_all(*scales), tame)
     if result.scale:
         return Scaled(result.mantissa, expanded(result.scale, sizes), tame)
     return Scaled(expanded(result.any_part, sizes), None, tame)

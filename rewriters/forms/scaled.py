@@ -11,13 +11,16 @@ from dataclasses import dataclass
 from onnx_stable._graph.builder import clip, exp, floor, log, maximum, minimum, where
 from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dims import Axes
+from onnx_stable._graph.dtypes import FLOAT32, FLOAT64
 from onnx_stable._graph.values import Reference, Value
 from onnx_stable.rewriters.forms.fused import labelled
 
 # Within exp(+-12) nothing is rescaled, so ordinary inputs round as they did in the naive graph.
 ORDINARY_LEVEL = 12.0
 _SAFE_SCALE = 80.0
-_LARGEST_SCALE = 1e30  # finite, with room to add a shift
+# Enough to make the smallest mantissa overflow, while each of its three parts stays finite.
+_OVERFLOWING_SCALE = {FLOAT32: 250.0, FLOAT64: 1490.0}
+_LARGEST_SCALE = 1e30  # finite, with room to add two
 
 
 @dataclass(frozen=True)
@@ -64,11 +67,20 @@ def shift_for(size: Value, ordinary: float = ORDINARY_LEVEL) -> Value:
     return labelled("Shift", size.builder.keep_where(is_far, floor(size)), size)
 
 
-def rounded_away(scale: Value, whole: Value) -> Value:
-    """The factor, near 1, that exp(scale + whole) lacks because the sum is rounded."""
-    finite = clip(scale, -_LARGEST_SCALE, _LARGEST_SCALE)
-    lost = finite - ((finite + whole) - whole)
-    return labelled("Rounding", exp(clip(lost, -1, 1)), scale, whole)
+def _rounded_away(a: Value, b: Value) -> Value:
+    """The factor, near 1, that exp(a + b) lacks because the sum is rounded (Knuth's two-sum)."""
+    first, second = (clip(each, -_LARGEST_SCALE, _LARGEST_SCALE) for each in (a, b))
+    rounded = first + second
+    of_second = rounded - first
+    lost = (first - (rounded - of_second)) + (second - of_second)
+    return labelled("Rounding", exp(clip(lost, -1, 1)), a, b)
+
+
+def times_exp(x: Scaled, more: Value) -> Scaled:
+    """x * exp(more), with no digits lost in adding the scales."""
+    if x.scale is None:
+        return Scaled(x.mantissa, more, x.tame)
+    return Scaled(x.mantissa_or_one() * _rounded_away(x.scale, more), x.scale + more, x.tame)
 
 
 def multiply_out(x: Scaled, shift: Value | None = None) -> Value:
@@ -82,13 +94,16 @@ def multiply_out(x: Scaled, shift: Value | None = None) -> Value:
         return exp(scale)
     # The cap keeps 0 * inf away. An ordinary scale goes in whole, with the naive graph's bits, so
     # that equal terms still cancel. The rest goes in two halves, which span any mantissa's range.
-    capped = minimum(scale, scale.builder.infinite_where(abs(x.mantissa) > 0, scale.dtype))
+    cap: Value | float | None = _OVERFLOWING_SCALE.get(scale.dtype)
+    if cap is None:  # a function body, which serves every type
+        cap = scale.builder.infinite_where(abs(x.mantissa) > 0, scale.dtype)
+    capped = minimum(scale, cap)
     near = clip(capped, -_SAFE_SCALE, _SAFE_SCALE)
     half = exp((capped - near) * 0.5)
     product = x.mantissa * exp(near) * half * half
     if x.scale and shift and not x.tame and uniform(x.mantissa) is None:
         # The shift holds the mantissa's size too, so scale - shift is large for the leading term.
-        product = product * rounded_away(x.scale, -shift)
+        product = product * _rounded_away(x.scale, -shift)
     return labelled("MulExp", product, x.mantissa, scale)
 
 
@@ -98,14 +113,7 @@ def tamed(x: Scaled, ordinary: float = ORDINARY_LEVEL) -> Scaled:
         return x
     shift = shift_for(log(abs(x.mantissa)), ordinary)
     half = exp(shift * -0.5)
-    return with_whole(Scaled(x.mantissa * half * half, x.scale, tame=True), shift)
-
-
-def with_whole(x: Scaled, whole: Value) -> Scaled:
-    """x * exp(whole), for a whole number."""
-    if x.scale is None:
-        return Scaled(x.mantissa, whole, x.tame)
-    return Scaled(x.mantissa_or_one() * rounded_away(x.scale, whole), x.scale + whole, x.tame)
+    return Scaled(x.mantissa * half * half, add_all(x.scale, shift), tame=True)
 
 
 def without_negative_zero(mantissa: Value, scale: Value | None) -> Value:

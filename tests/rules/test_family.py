@@ -373,6 +373,7 @@ def test_forward_algorithm_in_probability_space(mode, provider):
         lambda x, w: (w * exp(x)).sum() / (w * exp(-x)).sum(),
         lambda x, w: (w * exp(x)) / (exp(x * 2).sum() * w.max()),
         lambda x, w: ((w * exp(x)) @ exp(x).T) / (w * exp(x)).sum(),
+        lambda x, w: log(normalised(w * exp(x)) / 64),
     ],
 )
 def test_weights_far_from_one_cost_no_digits(form, dtype, mode, provider):
