@@ -8,8 +8,10 @@ new value then takes the old one's number, so whatever follows compares equal ag
 from __future__ import annotations
 
 import hashlib
+import math
 from collections import ChainMap, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,6 +25,7 @@ Address = tuple[Scope, str]
 
 # Opset 13 changed what these mean, and not how they are written.
 _FLATTENING = ("Softmax", "LogSoftmax", "Hardmax")
+_WORTH_A_THREAD = 1 << 16  # elements
 _WEIGHT_SIZE = 16
 
 
@@ -92,9 +95,22 @@ class Graph:
         if value not in self._digests:
             tensor = value.constant or self.program.block.constants[value.name]
             array = self.program.array(tensor)
-            data = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
+            is_text = array.dtype == object
+            data = repr(array.tolist()).encode() if is_text else array.ravel().view(np.uint8).data
             self._digests[value] = str(array.dtype), array.shape, hashlib.sha256(data).digest()
         return self._digests[value]
+
+
+def digest_weights(graphs: Iterable[Graph]) -> None:
+    """Ahead of time and two at once, since reading and hashing release the interpreter."""
+    weights = [
+        (graph, value)
+        for graph in graphs
+        for value in graph.values.values()
+        if value.constant is not None and math.prod(value.constant.dims) >= _WORTH_A_THREAD
+    ]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda weight: Graph.digest(*weight), weights))
 
 
 def ancestors(values: Iterable[Value]) -> set[Value]:

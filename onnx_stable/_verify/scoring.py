@@ -117,11 +117,15 @@ class _Pair:
 
 def _error(result: Array, true: Array, stored: Format | None) -> Array:
     """Absolute; 0 where nothing is known; infinite for a result that is wrongly not finite."""
-    error = np.where(result == true, 0, np.abs(result - true))
+    error: Array = np.abs(result - true)
+    odd = np.flatnonzero(~np.isfinite(error))
+    result, true = result[odd], true[odd]
+    is_right = (result == true) | np.isnan(true)
     if stored:
         beyond = np.abs(true) >= stored.largest * (1 - stored.tolerance)
-        error[beyond & (result == np.copysign(np.inf, true))] = 0
-    return np.where(np.isnan(true), 0, np.where(np.isnan(error), np.inf, error))
+        is_right |= beyond & (result == np.copysign(np.inf, true))
+    error[odd] = np.where(is_right, 0, np.inf)
+    return error
 
 
 @dataclass
@@ -135,7 +139,7 @@ class _Tally:
 
     def add(self, finite: Array, errors: Array, tolerance: float, shown: Array) -> None:
         self.non_finite += int(np.count_nonzero(~finite & (errors[0] > 0)))
-        for measure, error in enumerate(errors[:, finite]):
+        for measure, error in enumerate(errors if finite.all() else errors.compress(finite, 1)):
             self.inaccurate[measure] += int(np.count_nonzero(error > _MARGIN * tolerance))
             self.worst[measure] = max(self.worst[measure], float(error.max(initial=0)))
         self.plotted.append(errors[:, shown])

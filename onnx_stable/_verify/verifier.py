@@ -14,7 +14,7 @@ from onnx_stable._errors import InputError
 from onnx_stable._verify import describing, inputs, whole
 from onnx_stable._verify.bench import Bench
 from onnx_stable._verify.cutting import EXPONENTIAL, Cut, Cutter
-from onnx_stable._verify.difference import Address, Change, Comparison, Graph
+from onnx_stable._verify.difference import Address, Change, Comparison, Graph, digest_weights
 from onnx_stable._verify.formats import is_float
 from onnx_stable._verify.interpreter import Endless, RunError
 from onnx_stable._verify.observing import Observer
@@ -86,6 +86,7 @@ class Verifier:
         two graphs agree again or an output is reached.
         """
         graphs = Graph(self._old), Graph(self._new)
+        digest_weights(graphs)
         redefined: set[Address] = set()
         rounds = [self._judge_all(Comparison(*graphs))]
         while len(rounds) <= _MOST_WIDENINGS:

@@ -38,10 +38,13 @@ class Exact:
 
     @classmethod
     def of(cls, array: Array, form: Format | None = None) -> Exact:
-        values, places = np.unique(array.astype(np.float64).ravel(), return_inverse=True)
+        flat = array.astype(np.float64).ravel()
+        values = np.unique(flat)
         _afford(len(values), array.size)
         table = [reals.real(value) for value in values.tolist()]
-        return cls(table, places.reshape(array.shape), form or FORMATS[array.dtype])
+        return cls(
+            table, np.searchsorted(values, flat).reshape(array.shape), form or FORMATS[array.dtype]
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
