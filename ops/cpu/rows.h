@@ -1,9 +1,10 @@
 // Runs the steps of a row op (math/rows.h) over tiles.
 #pragma once
 
+#include "cpu/across_stream.h"
 #include "cpu/across_tile.h"
+#include "cpu/along_stream.h"
 #include "cpu/along_tile.h"
-#include "cpu/streamed_rows.h"
 
 namespace onnx_stable {
 namespace {
@@ -148,10 +149,10 @@ class RowRunner {
 template <class Row, class C>
 void run_rows(const Problem& problem, const Pool& pool) {
   if constexpr (kSumsExponentials<Row, C>) {
-    using Along = StreamedRows<Row, C, true>;
-    using Across = StreamedRows<Row, C, false>;
-    if (Along::suits(problem)) return Along::run(problem, pool);
-    if (Across::suits(problem)) return Across::run(problem, pool);
+    using Along = AlongStream<Row, C>;
+    using Across = AcrossStream<Row, C>;
+    if (Along::suits(problem)) return run_stream<Along>(problem, pool);
+    if (Across::suits(problem)) return run_stream<Across>(problem, pool);
   }
   constexpr int64_t width = Vec<C>::width;
   const Walk &kept = problem.kept, &reduced = problem.reduced;
