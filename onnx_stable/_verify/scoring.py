@@ -139,7 +139,7 @@ class _Tally:
 
     def add(self, finite: Array, errors: Array, tolerance: float, shown: Array) -> None:
         self.non_finite += int(np.count_nonzero(~finite & (errors[0] > 0)))
-        for measure, error in enumerate(errors if finite.all() else errors.compress(finite, 1)):
+        for measure, error in enumerate(errors.compress(finite, axis=1)):
             self.inaccurate[measure] += int(np.count_nonzero(error > _MARGIN * tolerance))
             self.worst[measure] = max(self.worst[measure], float(error.max(initial=0)))
         self.plotted.append(errors[:, shown])

@@ -77,7 +77,7 @@ def _rounded_away(a: Value, b: Value) -> Value:
 
 
 def times_exp(x: Scaled, more: Value) -> Scaled:
-    """x * exp(more), with no digits lost in adding the scales."""
+    """x * exp(more). What adding the scales rounds away, up to 1, goes into the mantissa."""
     if x.scale is None:
         return Scaled(x.mantissa, more, x.tame)
     return Scaled(x.mantissa_or_one() * _rounded_away(x.scale, more), x.scale + more, x.tame)

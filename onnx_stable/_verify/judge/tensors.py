@@ -42,9 +42,8 @@ class Exact:
         values = np.unique(flat)
         _afford(len(values), array.size)
         table = [reals.real(value) for value in values.tolist()]
-        return cls(
-            table, np.searchsorted(values, flat).reshape(array.shape), form or FORMATS[array.dtype]
-        )
+        places = np.searchsorted(values, flat)
+        return cls(table, places.reshape(array.shape), form or FORMATS[array.dtype])
 
     @property
     def shape(self) -> tuple[int, ...]:
