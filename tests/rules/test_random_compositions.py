@@ -13,6 +13,7 @@ from truth import rounding_noise, truth
 
 COUNT = 100 * int(os.environ.get("ONNX_STABLE_TEST_SCALE", "1"))
 SIZE = 3
+LARGEST_WEIGHTS = (4473, 6206)  # seeds that weight an exponential by the largest float
 
 SOURCES = [
     lambda x: exp(x),
@@ -137,7 +138,7 @@ def random_feeds(rng, dtype):
         yield feeds
 
 
-@pytest.mark.parametrize("seed", range(COUNT))
+@pytest.mark.parametrize("seed", sorted({*range(COUNT), *LARGEST_WEIGHTS}))
 def test_no_right_value_becomes_wrong(seed):
     rng = np.random.default_rng(seed)
     model, dtype = random_model(rng)
