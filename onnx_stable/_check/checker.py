@@ -18,8 +18,8 @@ from onnx_stable._check.search import Search
 from onnx_stable._check.trying import Case, Cure, Trying
 from onnx_stable._errors import InputError
 from onnx_stable._graph.describe import formula, scope_name
-from onnx_stable._graph.graph import ancestors
 from onnx_stable._graph.values import Node, Value
+from onnx_stable._graph.walks import upstream
 from onnx_stable._records import Site, Skipped
 from onnx_stable._run import bounds
 from onnx_stable._run.inputs import Inputs, Samples
@@ -194,7 +194,7 @@ class Checker:
         return {**dict.fromkeys(sound, "info"), **dict.fromkeys(unsound, "warning")}
 
     def _leading_to(self, output: str) -> set[str]:
-        values = ancestors([self._graph.main.values[output]])
+        values = upstream([self._graph.main.values[output]])
         return {value.step.label for value in values if value.step}
 
     def _of_runs(self, trying: Trying, cure: Cure, known: Sequence[Finding]) -> Iterator[Finding]:

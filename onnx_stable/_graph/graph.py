@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import ChainMap
-from collections.abc import Hashable, Iterable, Iterator, MutableMapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,7 @@ from onnx_stable._graph.values import (
     TensorReader,
     Value,
 )
+from onnx_stable._graph.walks import upstream
 
 # Two such nodes with equal inputs and attributes give equal values.
 _REPEATABLE = SAME_SHAPE - {"Dropout"} | BROADCASTING | REDUCING | RESHAPING
@@ -82,7 +83,15 @@ class Graph(Context):
 
     @functools.cached_property
     def live(self) -> set[Value]:
-        return ancestors(value for scope in self.scopes for value in scope.outputs)
+        return set(upstream(value for scope in self.scopes for value in scope.outputs))
+
+    @functools.cached_property
+    def users(self) -> Mapping[Value, list[Node]]:
+        found: dict[Value, list[Node]] = {}
+        for node in self.steps():
+            for value in node.operands:
+                found.setdefault(value, []).append(node)
+        return found
 
     def release(self) -> None:
         """Free the large tables now. The graph is full of cycles, so it would keep them long."""
@@ -202,17 +211,6 @@ class Graph(Context):
             for value in scope.values.values():
                 if not value.dtype and value.node:
                     value.dtype = infer_dtype(value, value.node)
-
-
-def ancestors(values: Iterable[Value]) -> set[Value]:
-    """The values, and all that they are made from."""
-    found = set(values)
-    waiting = list(found)
-    while waiting:
-        fresh = set(waiting.pop().operands) - found
-        found |= fresh
-        waiting += fresh
-    return found
 
 
 def _held_by(constant: Node) -> Tensor | None:

@@ -1,4 +1,14 @@
-"""Families of ONNX operators that the view, the rules and the judges treat alike."""
+"""What is known of each operator: one row of traits, and the families that follow from them.
+
+The referee's formulas are apart from this table, in `_truth`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
 
 DOMAIN = "onnx_stable"
 # tract and MNN ignore a node's domain, and would run their own Softplus for ours.
@@ -9,45 +19,159 @@ OLDEST_OPSET = 7  # before it, arithmetic broadcasts by attribute
 MADE_BY = "onnx-stable: "  # starts the doc_string of a node that a rule makes; only reports read it
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
+class Layout(Enum):
+    """How the elements of the result come from those of the inputs."""
+
+    EACH = auto()  # from the element at the same place in the first input
+    BROADCAST = auto()  # from those at the same place in all inputs
+    ALONG = auto()  # in the first input's shape, from elements along an axis
+    REDUCE = auto()
+    RESHAPE = auto()  # all of the first input, in order
+    SELECT = auto()  # each is an element of the first input
+    SHAPE = auto()  # from the input's shape alone
+    PRODUCT = auto()  # sums of products of the first two inputs; a third is added
+    WINDOW = auto()
+    NORM = auto()
+    CONTROL = auto()
+    OTHER = auto()
 
 
-SAME_SHAPE = _names(
-    "Abs Acos Acosh Asin Asinh Atan Atanh Cast CastLike Ceil Celu Clip Cos Cosh CumSum Dropout Elu "
-    "Erf Exp Expm1 Floor Gelu HardSigmoid Identity IsInf IsNaN LeakyRelu Log Log1p LogSoftmax Mish "
-    "Neg Not PRelu Reciprocal Relu Round Selu Sigmoid SigmoidGrad Sign Sin Sinh Softmax Softplus "
-    "SoftplusGrad Softsign Sqrt Tan Tanh Trilu Erfc ReciprocalGrad RsqrtGrad SqrtGrad TanhGrad"
-)
-BROADCASTING = _names(
-    "Add And Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min Mul Or Pow Sub Sum "
-    "Where Xor"
-)
-REDUCING = _names(
-    "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd "
-    "ReduceSum ReduceSumSquare"
-)
-# These keep every element of their first input, in order.
-RESHAPING = _names("Flatten Reshape Squeeze Unsqueeze")
-# Every output element of these is an element of their first input.
-SELECTING = RESHAPING | _names(
+class Inside(Enum):
+    """What a half-precision kernel may store in that type, besides its result."""
+
+    SUM = auto()  # and the count that divides it
+    SQUARES = auto()
+    SCORES = auto()  # the products of queries and keys
+    RUNNING = auto()  # a state that is rounded anew at each step
+
+
+@dataclass(frozen=True)
+class Op:
+    layout: Layout = Layout.OTHER
+    # f(c * x) = c ^ degree * f(x) for c > 0, where x is all the floating inputs together.
+    degree: float | None = None
+    range: tuple[float, float] | None = None  # of the result, whatever the inputs
+    moves: bool = False  # it only moves values about, or puts zeros or a given value among them
+    is_exact: bool = False  # floating point gives the true result
+    decides: bool = False  # the result jumps: a comparison, an index or a whole number
+    sums: bool = False  # it adds up many terms
+    is_exponential: bool = False  # whatever its input is, it starts an exponential term
+    multiplies: bool = False  # it can leave the range of its type with no exponential before it
+    is_heavy: bool = False  # it costs more than reading its input
+    narrow_inputs: float = math.inf  # how many may be half precision; the rest are coordinates
+    inside: Inside | None = None
+    epsilon: float | None = None  # the default of a norm's attribute
+    is_leftover: bool = False  # tf2onnx leaves it behind; no opset before 29 defines it
+
+
+_UNIT, _FRACTION, _NONNEGATIVE = (-1.0, 1.0), (0.0, 1.0), (0.0, math.inf)
+_EACH, _BROADCAST, _ALONG, _REDUCE = Layout.EACH, Layout.BROADCAST, Layout.ALONG, Layout.REDUCE
+
+_ROWS = {
+    "Identity": Op(_EACH, 1, moves=True, is_exact=True),
+    "Abs Neg Relu Clip": Op(_EACH, 1, is_exact=True),
+    "LeakyRelu": Op(_EACH, 1),
+    "Sqrt": Op(_EACH, 0.5),
+    "Reciprocal": Op(_EACH, -1),
+    "Ceil Floor Round Not": Op(_EACH, is_exact=True, decides=True),
+    "IsInf IsNaN": Op(_EACH, 0, is_exact=True, decides=True),
+    "Sign": Op(_EACH, range=_UNIT, is_exact=True, decides=True),
+    "Cast Acos Acosh Asin Asinh Atan Atanh Celu Elu Gelu Log Mish PRelu Selu Tan": Op(_EACH),
+    "HardSwish Swish ThresholdedRelu": Op(_EACH),
+    "Cos Sin Softsign": Op(_EACH, range=_UNIT),
+    "HardSigmoid": Op(_EACH, range=_FRACTION),
+    "Exp Sinh": Op(_EACH, is_exponential=True),
+    "Cosh": Op(_EACH, range=(1.0, math.inf), is_exponential=True),
+    "Erf Tanh": Op(_EACH, range=_UNIT, is_exponential=True),
+    "Sigmoid": Op(_EACH, range=_FRACTION, is_exponential=True),
+    "Softplus": Op(_EACH, range=_NONNEGATIVE, is_exponential=True),
+    "Erfc Expm1 SoftplusGrad": Op(_EACH, is_exponential=True, is_leftover=True),
+    "Log1p ReciprocalGrad RsqrtGrad SigmoidGrad SqrtGrad TanhGrad": Op(_EACH, is_leftover=True),
+    "Add Mean Sub Sum": Op(_BROADCAST, 1),
+    "Max Min": Op(_BROADCAST, 1, is_exact=True),
+    "Where": Op(_BROADCAST, 1, moves=True, is_exact=True),
+    "Div Mul": Op(_BROADCAST),
+    "Mod": Op(_BROADCAST, decides=True),
+    "Pow": Op(_BROADCAST, multiplies=True),
+    "And Or Xor": Op(_BROADCAST, is_exact=True),
+    "Equal Greater GreaterOrEqual Less LessOrEqual": Op(_BROADCAST, 0, is_exact=True, decides=True),
+    "CastLike": Op(_ALONG),
+    "Dropout": Op(_ALONG, moves=True, narrow_inputs=1),
+    "Trilu": Op(_ALONG, 1, moves=True, is_exact=True),
+    "CumSum": Op(_ALONG, 1, sums=True, inside=Inside.RUNNING),
+    "Softmax": Op(_ALONG, range=_FRACTION, sums=True, is_exponential=True),
+    "LogSoftmax": Op(_ALONG, range=(-math.inf, 0.0), sums=True),
+    "ReduceMax ReduceMin": Op(_REDUCE, 1, is_exact=True),
+    "ReduceSum": Op(_REDUCE, 1, sums=True),
+    "ReduceMean": Op(_REDUCE, 1, sums=True, inside=Inside.SUM),
+    "ReduceL1": Op(_REDUCE, 1, _NONNEGATIVE, sums=True),
+    "ReduceL2": Op(_REDUCE, 1, _NONNEGATIVE, sums=True, inside=Inside.SQUARES),
+    "ReduceSumSquare": Op(_REDUCE, 2, _NONNEGATIVE, sums=True),
+    "ReduceLogSum": Op(_REDUCE, sums=True, inside=Inside.SUM),
+    "ReduceLogSumExp": Op(_REDUCE, sums=True),
+    "ReduceProd": Op(_REDUCE, sums=True, multiplies=True),
+    "Flatten Reshape Squeeze Unsqueeze": Op(Layout.RESHAPE, 1, moves=True, is_exact=True),
     "Compress DepthToSpace Expand Gather GatherElements GatherND ReverseSequence Slice "
-    "SpaceToDepth Split Tile Transpose"
-)
-# These only move values about, or put zeros or a given value among them.
-MOVING = SELECTING | _names(
-    "CenterCropPad Concat Dropout Identity Pad Scatter ScatterElements ScatterND Trilu Where"
-)
-SHAPE_ONLY = _names("EyeLike Shape Size")
-CONTROL_FLOW = _names("If Loop Scan")
-# Each output element of these depends on the elements at its own place alone.
-POINTWISE = (SAME_SHAPE | BROADCASTING) - _names("CastLike CumSum Dropout LogSoftmax Softmax Trilu")
-# Whatever their input is, these start an exponential term.
-EXPONENTIAL = _names("Cosh Erf Erfc Exp Expm1 Sigmoid Sinh Softmax Softplus SoftplusGrad Tanh")
-# These can leave the range of their type with no exponential before them.
-MULTIPLYING = _names("Det Pow ReduceProd")
-CASTING = _names("Cast CastLike")
-# tf2onnx leaves these in the default domain, where no opset before 29 defines any of them.
-LEFTOVERS = _names(
-    "Erfc Expm1 Log1p ReciprocalGrad RsqrtGrad SigmoidGrad SoftplusGrad SqrtGrad TanhGrad"
-)
+    "SpaceToDepth Split Tile Transpose": Op(Layout.SELECT, 1, moves=True, is_exact=True),
+    "CenterCropPad Concat Pad Scatter ScatterElements ScatterND": Op(degree=1, moves=True),
+    "EyeLike Shape Size": Op(Layout.SHAPE, is_exact=True),
+    "ConstantOfShape": Op(is_exact=True),
+    "ArgMax ArgMin": Op(degree=0, is_exact=True, decides=True),
+    "TopK": Op(degree=1, is_exact=True, decides=True),
+    "Hardmax NonMaxSuppression NonZero OneHot": Op(is_exact=True, decides=True, narrow_inputs=0),
+    "MatMul Gemm Conv ConvTranspose Einsum com.microsoft::FusedMatMul": Op(
+        Layout.PRODUCT, sums=True, is_heavy=True
+    ),
+    "Det": Op(sums=True, multiplies=True, is_heavy=True),
+    "com.microsoft::MatMulNBits com.microsoft::FusedGemm com.microsoft::FusedConv": Op(
+        sums=True, is_heavy=True
+    ),
+    "GRU LSTM RNN": Op(sums=True, is_heavy=True),
+    "Attention com.microsoft::Attention com.microsoft::MultiHeadAttention "
+    "com.microsoft::GroupQueryAttention": Op(sums=True, is_heavy=True, inside=Inside.SCORES),
+    "DFT STFT": Op(sums=True, is_heavy=True, narrow_inputs=0),
+    "AveragePool GlobalAveragePool": Op(Layout.WINDOW, 1, sums=True),
+    "MaxPool GlobalMaxPool": Op(Layout.WINDOW, 1, is_exact=True),
+    "Resize Upsample": Op(Layout.WINDOW, narrow_inputs=1),
+    "GridSample MaxRoiPool RoiAlign": Op(Layout.WINDOW, narrow_inputs=0),
+    "BatchNormalization InstanceNormalization LayerNormalization RMSNormalization "
+    "SimplifiedLayerNormalization": Op(Layout.NORM, sums=True, epsilon=1e-5),
+    "GroupNormalization": Op(Layout.NORM, sums=True, inside=Inside.SUM, epsilon=1e-5),
+    "com.microsoft::SkipLayerNormalization com.microsoft::SkipSimplifiedLayerNormalization": Op(
+        Layout.NORM, sums=True, inside=Inside.SQUARES, epsilon=1e-12
+    ),
+    "LpNormalization": Op(Layout.NORM, sums=True),
+    # Its function body adds a float32 epsilon.
+    "MeanVarianceNormalization": Op(Layout.NORM, sums=True, narrow_inputs=0),
+    "SoftmaxCrossEntropyLoss": Op(sums=True, inside=Inside.SUM),
+    "QuantizeLinear DynamicQuantizeLinear": Op(decides=True, narrow_inputs=0),
+    "QLinearConv QLinearMatMul": Op(decides=True, is_heavy=True, narrow_inputs=0),
+    "DequantizeLinear Range": Op(narrow_inputs=0),
+    "If Loop Scan": Op(Layout.CONTROL, narrow_inputs=0),
+}
+OPS = {name: op for names, op in _ROWS.items() for name in names.split()}
+_UNKNOWN = Op()
+
+
+def traits(op: str) -> Op:
+    return OPS.get(op, _UNKNOWN)
+
+
+def family(test: Callable[[Op], object]) -> frozenset[str]:
+    return frozenset(name for name, op in OPS.items() if test(op))
+
+
+def _laid_out(*layouts: Layout) -> frozenset[str]:
+    return family(lambda op: op.layout in layouts)
+
+
+SAME_SHAPE, BROADCASTING = _laid_out(_EACH, _ALONG), _laid_out(_BROADCAST)
+POINTWISE, REDUCING = _laid_out(_EACH, _BROADCAST), _laid_out(_REDUCE)
+RESHAPING, SELECTING = _laid_out(Layout.RESHAPE), _laid_out(Layout.RESHAPE, Layout.SELECT)
+SHAPE_ONLY, CONTROL_FLOW = _laid_out(Layout.SHAPE), _laid_out(Layout.CONTROL)
+PRODUCTS, NORMS = _laid_out(Layout.PRODUCT), _laid_out(Layout.NORM)
+MOVING = family(lambda op: op.moves)
+EXPONENTIAL = family(lambda op: op.is_exponential)
+MULTIPLYING = family(lambda op: op.multiplies)
+LEFTOVERS = family(lambda op: op.is_leftover)
+CASTING = frozenset(["Cast", "CastLike"])

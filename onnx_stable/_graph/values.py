@@ -53,6 +53,11 @@ class Context:
         self.symbols: dict[Hashable, int] = {}  # for sizes that are not known
         self.forms: dict[Value, tuple[str, tuple[Value, ...]]] = {}  # named forms, with operands
 
+    @property
+    def users(self) -> Mapping[Value, list[Node]]:
+        """The nodes that need each value as the file names it, in a subgraph or themselves."""
+        return {}
+
 
 class Value:
     """One tensor. Arithmetic on values plans new nodes and leaves the model as it is."""

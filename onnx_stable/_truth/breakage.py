@@ -13,8 +13,9 @@ import numpy as np
 from onnx_stable._errors import InputError
 from onnx_stable._files import Source
 from onnx_stable._graph.formats import FORMATS, is_floating
-from onnx_stable._graph.graph import Graph, ancestors
+from onnx_stable._graph.graph import Graph
 from onnx_stable._graph.values import Array, Node, Value
+from onnx_stable._graph.walks import upstream
 from onnx_stable._run.runtime import LoadError, Runtime, Session
 from onnx_stable._run.whole import whole_session
 from onnx_stable._truth.outputs import apart, coarsest_format, first_place, numbers
@@ -118,7 +119,7 @@ class _Reading:
         step = _outermost(event.step)
         verdict: bool | None = True
         for value, result in self._outputs:
-            if ancestors([value]).isdisjoint(step.outputs):
+            if set(upstream([value])).isdisjoint(step.outputs):
                 continue
             tail = self._tail(value)
             if not tail or step not in tail.steps or tail.truth.unsettled.any():

@@ -15,9 +15,10 @@ from onnx_stable._errors import InputError
 from onnx_stable._graph.constants import is_fixed, stored_size
 from onnx_stable._graph.describe import scope_name
 from onnx_stable._graph.formats import is_floating
-from onnx_stable._graph.graph import Graph, ancestors
+from onnx_stable._graph.graph import Graph
 from onnx_stable._graph.operators import DOMAIN
 from onnx_stable._graph.values import Address
+from onnx_stable._graph.walks import upstream
 from onnx_stable._progress import stage
 from onnx_stable._run import bounds, generating
 from onnx_stable._run.inputs import Inputs
@@ -98,7 +99,7 @@ class Verifier:
 
     def leading_to(self, outputs: Iterable[str]) -> set[str]:
         """The names of the values from which the original makes these outputs."""
-        return {value.name for value in ancestors(map(self._old.main.values.__getitem__, outputs))}
+        return {value.name for value in upstream(map(self._old.main.values.__getitem__, outputs))}
 
     def _judge_changes(self) -> list[_Judged]:
         """An edit may keep a name and change its meaning, as a shift before an Exp does.
