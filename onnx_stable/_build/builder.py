@@ -13,6 +13,7 @@ from onnx_stable._analysis.facts import length_along
 from onnx_stable._graph.constants import numpy_type, uniform
 from onnx_stable._graph.dims import Axes, Shape, covers
 from onnx_stable._graph.dtypes import (
+    BOOL,
     FLOAT16,
     FLOAT32,
     FLOAT64,
@@ -121,12 +122,20 @@ class Builder:
     def cast(self, value: Value, dtype: int) -> Value:
         if value in self.graph.defaults and math.prod(self.graph.defaults[value].dims) == 1:
             # onnxscript takes a default of 0 or 1 for a constant, and deletes its Add or Mul.
-            value = self.op("Neg", self.op("Neg", value))
+            value = self.copy(value)
         if value.dtype == dtype:
             return value
+        if value.op == "Cast" and not value.scope and value.inputs[0].dtype == dtype in HALVES:
+            # onnxruntime drops a Cast up and back down, and forgets the subgraphs that read it.
+            return value.inputs[0]
         if dtype in HALVES and (direct := self._in_half_precision(value, dtype)):
             return direct
         return self.op("Cast", value, to=dtype)
+
+    def copy(self, value: Value) -> Value:
+        """The value under another name. Optimisers would remove an Identity."""
+        op = "Not" if value.dtype == BOOL else "Neg"
+        return self.op(op, self.op(op, value))
 
     def _in_half_precision(self, value: Value, dtype: int) -> Value | None:
         """Custom ops compute in float32 by themselves, so a lone one needs no Casts."""

@@ -134,7 +134,7 @@ class Editor:
             if node.bodies and unaliased:
                 for value in [each for each in unaliased if each.serial < node.outputs[0].serial]:
                     writer.stem, writer.rule = value.name, self._hidden[value]
-                    writer.name(value, self._aliases[value])
+                    writer.name(builder_of(value).copy(value), self._aliases[value])
                     unaliased.remove(value)
             if node in self._twins_of:
                 self._write_payloads(node, scope, writer)

@@ -51,7 +51,7 @@ def rewrite_model(
         every = _settled(model, rules, target, EVERY_SITE, read_tensor).sites
         choice = replace(choice, listed=frozenset((site.scope, site.output) for site in every))
     outcome = _settled(model, rules, target, choice, read_tensor)
-    if target.custom and not model.functions and _has_functions_and_subgraphs(outcome.model):
+    if target.custom and outcome.sites and _has_custom_ops_and_subgraphs(outcome.model):
         outcome = _settled(model, rules, replace(target, custom=False), choice, read_tensor)
         outcome.warnings.append(
             "onnxslim fails on a model with both local functions and an If, Loop or Scan, so "
@@ -86,8 +86,11 @@ def _settled(
         choice = choice.refusing(dict.fromkeys(restless, _RESTLESS))
 
 
-def _has_functions_and_subgraphs(model: onnx.ModelProto) -> bool:
-    return bool(model.functions) and any(node.op_type in CONTROL_FLOW for node in model.graph.node)
+def _has_custom_ops_and_subgraphs(model: onnx.ModelProto) -> bool:
+    """Besides onnxslim, onnxruntime's Scan fails on them: it cannot infer their shapes."""
+    theirs = [each.node for each in model.functions if each.domain != DOMAIN]
+    nodes = itertools.chain(model.graph.node, *theirs)
+    return len(theirs) < len(model.functions) and any(n.op_type in CONTROL_FLOW for n in nodes)
 
 
 class _Attempt:

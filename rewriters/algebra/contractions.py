@@ -18,10 +18,6 @@ from onnx_stable.rewriters.algebra.terms import MatMul, Term
 Labels = list[str]
 
 
-def transposed(matrix: Term) -> Term:
-    return moved(Rearranged(order=(1, 0)), matrix)
-
-
 def matrix_product(left: Term, right: Term) -> Term:
     return MatMul.term(left.graph, left.unit, right.unit) * left.coefficient * right.coefficient
 
@@ -62,6 +58,16 @@ def matmul(left: Term, right: Term, operands: Sequence[Value]) -> Term:
     if _rank(right) == 1:
         right, dropped = moved(Rearranged(added=(1,)), right), (*dropped, -1)
     return moved(Rearranged(dropped=dropped), matrix_product(left, right))
+
+
+def gemm(value: Value, left: Term, right: Term) -> Term:
+    """Without its alpha and its bias. From opset 29 the left operand may have any rank."""
+    has_any_rank = value.graph.opset >= 29
+    if value.attribute("transA", 0) and (rank := _rank(left) if has_any_rank else 2) > 1:
+        left = moved(Rearranged(order=(*range(rank - 2), rank - 1, rank - 2)), left)
+    if value.attribute("transB", 0):
+        right = moved(Rearranged(order=(1, 0)), right)
+    return matmul(left, right, value.inputs[:2]) if has_any_rank else matrix_product(left, right)
 
 
 def einsum(equation: str, terms: Sequence[Term]) -> Term:

@@ -465,11 +465,7 @@ def _contraction(value: Value) -> Term | None:
         return contractions.einsum(value.attribute("equation", ""), terms)
     if value.op == "MatMul":
         return contractions.matmul(terms[0], terms[1], matrices)
-    left, right = (
-        contractions.transposed(term) if value.attribute(name, 0) else term
-        for term, name in zip(terms, ("transA", "transB"), strict=True)
-    )
-    product = contractions.matrix_product(left, right) * value.attribute("alpha", 1.0)
+    product = contractions.gemm(value, terms[0], terms[1]) * value.attribute("alpha", 1.0)
     bias = value.optional_input(2)
     return add([product, read(bias) * value.attribute("beta", 1.0)]) if bias else product
 

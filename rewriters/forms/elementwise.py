@@ -26,6 +26,7 @@ from onnx_stable._graph.values import Value
 
 # Up to these, the two series are right to float32's last digit.
 _EXPM1_EDGE, _LOG1P_EDGE = 0.35, 0.3
+_WIDE_LOG1P_EDGE = 0.05  # the same for float64, with one more term
 
 
 def rounding_of_sum(a: Value, b: Value) -> Value:
@@ -55,7 +56,18 @@ def _log1p_of_fraction(e: Value) -> Value:
     Dividing it by u would be exact, but costs a pass and gains less than one rounding error.
     """
     u = _one_plus(e)
-    return log(u) + (e - (u - 1))
+    corrected = log(u) + (e - (u - 1))
+    if e.dtype != FLOAT64 or e.graph.opset < 9:
+        return corrected
+    # OpenCV rounds the argument of a float64 Log to float32, which would drop a small e.
+    return where(abs(e) < _WIDE_LOG1P_EDGE, _log1p_series(e, 5), corrected)
+
+
+def _log1p_series(x: Value, count: int) -> Value:
+    """That of 2 atanh(w / 2), to this many terms."""
+    w = x / (1 + x * 0.5)
+    square = w * w
+    return w + w * (square * polynomial(square, [4**-n / (2 * n + 1) for n in range(1, count)]))
 
 
 def _log_sigmoid(x: Value) -> Value:
@@ -91,11 +103,7 @@ def _has_series(x: Value) -> bool:
 def plain_log1p(x: Value) -> Value:
     """In standard operators, for use inside another form."""
     if _has_series(x):
-        # 2 atanh(w / 2)
-        w = x / (1 + x * 0.5)
-        square = w * w
-        series = w + w * (square * (1 / 12 + square * (1 / 80 + square * (1 / 448))))
-        return where(abs(x) < _LOG1P_EDGE, series, log(1 + x))
+        return where(abs(x) < _LOG1P_EDGE, _log1p_series(x, 4), log(1 + x))
     # Outside this range nothing needs correcting, and at its ends the correction is exactly 0.
     near = clip(x, -0.5, 1)
     u = _one_plus(near)

@@ -106,6 +106,13 @@ def _x_minus_sin(x: Value) -> Value:
     return _series(x, 1, _taylor(3, 2, -1), x - _op("Sin", x))
 
 
+@replaces(Call("Tan", X) - X)
+def _tan_minus_x(x: Value) -> Value:
+    """(sin(x) - x cos(x)) / cos(x)"""
+    cosine, of_sine = _op("Cos", x), _taylor(3, 2, -1)
+    return _series(x, 1, lambda n: (n - 1) * of_sine(n), _op("Sin", x) - x * cosine) / cosine
+
+
 @replaces(Call("Sinh", X) - X)
 def _sinh_minus_x(x: Value) -> Value:
     return _series(x, 1, _taylor(3, 2), _op("Sinh", x) - x)
@@ -113,11 +120,11 @@ def _sinh_minus_x(x: Value) -> Value:
 
 @Rule(
     "series-remainder",
-    "exp(x) - 1 - x, x - log(1 + x), r - 1 - log(r), x - sin(x), sinh(x) - x -> a series near 0",
+    "exp(x) - 1 - x, x - log(1 + x), r - 1 - log(r), x - sin(x), also tan and sinh -> a series",
     "no digit is left below abs(x) = 3e-4, as in the KL divergence of near-equal normals",
     fixes=Example("Exp(x) - 1 - x", x=[1e-8, -1e-3, 0.9, -30, 5]),
     leaves="Exp(x) + 1 - x",
-    finders=(_ratio_minus_its_log, _x_minus_log1p, _x_minus_sin, _sinh_minus_x),
+    finders=(_ratio_minus_its_log, _x_minus_log1p, _x_minus_sin, _tan_minus_x, _sinh_minus_x),
     default=False,
     stays_finite=True,
 )

@@ -35,10 +35,11 @@ def _standardisation(root: Value) -> Fix | None:
     def build() -> Value:
         builder = builder_of(root)
         x = builder.widened(root.inputs[0])
-        axes = Axes.of(root.attribute("axes", (0, 2, 3)), shape_of(x))
+        axes = Axes.of(root.attribute("axes", (0, 2, 3)) or None, shape_of(x))
         for _ in range(2):  # the second takes out the first mean's rounding
             x = x - builder.reduce("ReduceMean", x, axes)
-        return x / (builder.reduce("ReduceMean", x**2, axes) ** 0.5 + 1e-9)
+        deviation = builder.reduce("ReduceMean", x**2, axes) ** 0.5
+        return x / (deviation + float(root.attribute("epsilon", 1e-9)))
 
     return Fix(build)
 
@@ -232,7 +233,9 @@ def expanded_product(root: Value) -> Fix | None:
             continue
         if any(is_fixed(x) or x.dtype != FLOAT32 or follows_exponential(x) for x in bases):
             return None
-        inside = (*opened, *_values_in(parts, terms))
+        # In (a + b)^2 - a^2, the rounding of a + b would be as large as what is gained.
+        summed = [each for x in bases for each in sums(multiple(x))[-1].opened]
+        inside = (*opened, *_values_in(parts, terms), *summed)
         return Fix(functools.partial(_in_float64, root, inside), one_of(*inside))
     return None
 

@@ -222,3 +222,12 @@ def test_the_log_of_a_part_less_that_of_the_whole_keeps_its_digits(mode):
     model = sketch(lambda x, y: log(sigmoid(x)) - log(sigmoid(x) + 4 * sigmoid(y)), shape=ROW)
     feeds = {"x": np.array([[-9, -30, 2, -200]], F32), "y": np.array([[-30, -50, 1, -190]], F32)}
     assert_fixed(model, feeds, mode, atol=0)
+
+
+@pytest.mark.parametrize(
+    "form", [lambda x, y: (x + y) ** 2 - x**2, lambda x, y: (y - op.Sin(y)) / (y - op.Tan(y))]
+)
+def test_an_opt_in_rule_leaves_no_rounding_that_another_used_to_cancel(form, mode):
+    rng = np.random.default_rng(0)
+    feeds = {"x": rng.uniform(1, 99, 64).astype(F32), "y": rng.uniform(1e-4, 0.1, 64).astype(F32)}
+    assert_fixed(sketch(form, shape=[64]), feeds, mode, enable=["all"], atol=0)

@@ -216,3 +216,17 @@ def test_an_if_that_only_looks_at_a_product_does_not_hide_its_log():
             else_branch = e () => (float[4, 12] b) { b = Abs(x) }>
     }""")
     assert [site.rule for site in rewritten(model).sites] == ["log-matmul-exp"]
+
+
+def test_a_float64_softplus_keeps_its_tail_where_log_runs_in_float32():
+    """As it does in OpenCV."""
+    model = sketch(FORMS["softplus"], np.float64, shape=[4])
+    fixed, feeds = rewritten(model).model, {"x": np.array([-20.0, -17, -5, 3])}
+    for at, node in reversed([*enumerate(fixed.graph.node)]):
+        if node.op_type == "Log":
+            names = [node.input[0], f"narrow{at}", f"wide{at}"]
+            fixed.graph.node.insert(at, onnx.helper.make_node("Cast", names[1:2], names[2:], to=11))
+            fixed.graph.node.insert(at, onnx.helper.make_node("Cast", names[:1], names[1:2], to=1))
+            node.input[0] = names[2]
+    got = run(fixed, feeds, optimize=False)
+    assert_all_right(got, truth(model, feeds), feeds, rtol=1e-6, atol=0)

@@ -3,8 +3,9 @@
 import numpy as np
 import onnx
 import pytest
-from harness import assert_fixed, extreme_rows, rewritten, run, runs_of
+from harness import assert_all_right, assert_fixed, extreme_rows, rewritten, run, runs_of
 from sketch import F32, F64, log, op, op_types, parsed, sigmoid, sketch, softmax
+from truth import truth
 
 import onnx_stable
 
@@ -225,7 +226,59 @@ def test_a_body_input_that_shadows_an_outer_name(mode):
             }>
         }""")
     like = sketch(lambda x: log(sigmoid(x)).unsqueeze(0), shape=[2])
-    assert_fixed(model, {"x": np.array([-200, 3], F32)}, mode, like=like)
+    result = assert_fixed(model, {"x": np.array([-200, 3], F32)}, mode, like=like)
+    # onnxslim removes an Identity, and the body would then read its own x.
+    assert "Identity" not in op_types(result.model)
+
+
+@pytest.mark.parametrize("pair", ["a = Tanh(x) u = Atanh(a)", "a = Exp(x) u = Log(a)"])
+def test_a_float16_pair_that_cancels_and_that_only_a_subgraph_reads(pair, mode):
+    model = parsed(f"""
+        g (float16[3] x, bool c) => (float16[3] y) {{
+            {pair}
+            y = If(c) <then_branch = a () => (float16[3] t) {{ t = Neg(u) }},
+                       else_branch = b () => (float16[3] e) {{ e = Abs(u) }}>
+        }}""")
+    x = np.array([-30, 0.5, 200], np.float16)
+    (got,) = run(rewritten(model, mode).model, {"x": x, "c": np.array(True)})
+    assert got.tolist() == [30, -0.5, -200]
+
+
+@pytest.mark.parametrize(
+    "called", ["y = local.sums(x)", "e = Sigmoid(x) l = Log(e) y = local.sums(l)"]
+)
+def test_a_scan_inside_a_function_runs_with_the_library(called):
+    model = parsed(
+        f"""g (float[n, 6] x) => (float[n, 6] y) {{ {called} }}
+        {FUNCTION} sums (x) => (y) {{
+            e = Exp(x)
+            rows = Shape <end = 1> (x)
+            zero = ConstantOfShape(rows)
+            last, all = Scan(zero, e) <num_scan_inputs = 1, scan_input_axes = [1],
+                scan_output_axes = [1], body = b (float[] s, float[] v) => (float[] t, float[] o) {{
+                    t = Add(s, v)
+                    o = Identity(t)
+                }}>
+            y = Log(all)
+        }}""",
+        domains=LOCAL,
+    )
+    terms = sigmoid if "Sigmoid" in called else op.Exp
+    like = sketch(lambda x: log(op.CumSum(terms(x), np.int64(1))))
+    assert_fixed(model, {"x": X}, "custom", like=like)
+
+
+@pytest.mark.parametrize("transposed", [0, 1])
+@pytest.mark.parametrize("shape", [(3,), (3, 3), (2, 3, 3)])
+def test_a_gemm_of_any_rank(shape, transposed):
+    def form(a, b):
+        return log(op.Gemm(op.Exp(a), op.Exp(b), transA=transposed, transB=1))
+
+    model, rng = sketch(form, opset=29, a=shape, b=(4, 3)), np.random.default_rng(0)
+    feeds = {"a": rng.normal(0, 90, shape).astype(F32), "b": rng.normal(0, 90, (4, 3)).astype(F32)}
+    fixed = rewritten(model).model
+    fixed.opset_import[0].version = 28  # onnxruntime's newest, where the new nodes mean the same
+    assert_all_right(run(fixed, feeds), truth(model, feeds), feeds)
 
 
 def test_an_initializer_that_the_caller_can_override_is_not_one(mode):

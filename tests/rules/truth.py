@@ -124,6 +124,7 @@ _ELEMENTWISE = {
     "Tanh": _each(_tanh),
     "Cos": _each(_of_finite(mpmath.cos)),
     "Sin": _each(_of_finite(mpmath.sin)),
+    "Tan": _each(_of_finite(mpmath.tan)),
     "Atan": _each(mpmath.atan),
     "Atanh": _each(lambda x: mpmath.atanh(x) if abs(x) <= 1 else NAN),
     "Acos": _each(lambda x: mpmath.acos(x) if abs(x) <= 1 else NAN),
@@ -233,7 +234,8 @@ def _apply(node, opset, operands):
         return [_einsum(given["equation"].decode(), *operands)]
     if name == "Gemm":
         a, b = (
-            m.T if given.get(f) else m for m, f in zip(operands, ("transA", "transB"), strict=False)
+            np.swapaxes(m, -1, -2) if given.get(flag) and m.ndim > 1 else m
+            for m, flag in zip(operands, ("transA", "transB"), strict=False)
         )
         bias = operands[2] * given.get("beta", 1) if len(operands) > 2 else ZERO
         return [add(a @ b * given.get("alpha", 1), bias)]
