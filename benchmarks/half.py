@@ -23,11 +23,11 @@ from processes import Command
 from timing import print_table, processor
 
 from onnx_stable import _files
-from onnx_stable._half.accounts import weight_share
-from onnx_stable._run.halves import HalfStepper, relative_error
+from onnx_stable._repair.half.summary import weight_share
 from onnx_stable._run.opening import open_graph
 from onnx_stable._run.ranges import flops_of
 from onnx_stable._run.runtime import Runtime
+from onnx_stable._run.stepper import Stepper
 
 PLAIN = """
 import onnx, sys
@@ -42,7 +42,7 @@ onnx.save(model, sys.argv[2])
 """
 
 
-class Counting(HalfStepper):
+class Counting(Stepper):
     def __init__(self, graph):
         super().__init__(graph, Runtime())
         self.flops = Counter()
@@ -52,6 +52,11 @@ class Counting(HalfStepper):
         if flops := flops_of(step, arguments, results[0]):
             self.flops[arguments[0].dtype == np.float16] += flops
         return results
+
+
+def relative_error(got, true):
+    """The ratio of norms, which is what the peers report."""
+    return np.linalg.norm(got.astype(np.float64) - true) / np.linalg.norm(true)
 
 
 def resident(pid: int) -> int:

@@ -9,18 +9,23 @@ from typing import TYPE_CHECKING
 
 from onnx import ModelProto
 
-from onnx_stable import _engine, _files
+from onnx_stable import _engine, _files, _report
 from onnx_stable._engine.choice import Choice
 from onnx_stable._errors import InputError
+from onnx_stable._files.samples import require_apart
 from onnx_stable._files.saving import Saved
 from onnx_stable._files.source import ModelLike, Source
+from onnx_stable._report import sections
 from onnx_stable.rewriters.catalog import CATALOG
 
 if TYPE_CHECKING:  # the judges are imported on use: a plain rewrite needs neither
     from onnx_stable._check.findings import Report
+    from onnx_stable._diff.difference import Difference
+    from onnx_stable._repair.half.conversion import Conversion
+    from onnx_stable._repair.repaired import Repaired
     from onnx_stable._run.bounds import Ranges
     from onnx_stable._run.inputs import Inputs
-    from onnx_stable._verify.results import Verification
+    from onnx_stable._verify.verification import Verification
 
 
 class Result:
@@ -39,11 +44,12 @@ class Result:
         outcome: _engine.Outcome,
         verification: Verification | None = None,
         is_sifted: bool = False,
+        sample_files: Iterable[str] = (),
     ) -> None:
         self.sites, self.skipped = outcome.sites, outcome.skipped
         self.warnings = [*source.warnings, *outcome.warnings]
         self.verification = verification
-        self._source = source
+        self._source, self._sample_files = source, sample_files
         # What is left without the sites that fail need not be right, but it is no worse.
         self._is_writable = verification is None or verification.passed or is_sifted
         self._model: ModelProto | None = None
@@ -71,6 +77,7 @@ class Result:
     def _write(self, path: str | os.PathLike[str]) -> Saved:
         if not self._is_writable:
             raise InputError(f"the rewrite failed verification, so {path} was not written")
+        require_apart(path, self._sample_files, "the output")
         source = self._source
         if self._model is not None and source.path is not None and self._model_differs():
             return _files.save(Source(self._model), path)
@@ -151,18 +158,18 @@ def rewrite(
     if not (verify or keep_verified):
         return Result(source, outcome)
     from onnx_stable._verify.blame import blamed
-    from onnx_stable._verify.verifier import Options, Verifier
+    from onnx_stable._verify.verifier import Verifier, VerifyOptions
 
-    verifier = Verifier(original, Options(inputs))
+    verifier = Verifier(original, VerifyOptions(inputs))
     verification = verifier.run(source)
     while keep_verified and (reasons := blamed(outcome.sites, verification, verifier.leading_to)):
         choice = choice.refusing(reasons)
         source, outcome = attempt(choice)
         verification = verifier.run(source)
-    return Result(source, outcome, verification, keep_verified)
+    return Result(source, outcome, verification, keep_verified, verifier.sample_files)
 
 
-def source_of(result: Result) -> Source:
+def source_of(result: Result | Repaired) -> Source:
     return result._source
 
 
@@ -192,19 +199,23 @@ def check(
     range: Ranges | None = None,
     save_inputs: str | os.PathLike[str] | None = None,
     fail_on: str = "info",
+    on: str = "cpu",
+    max_error: float | None = None,
 ) -> Report:
     """Find the subgraphs that `rewrite` would replace, and the hazards that it cannot repair.
 
     Args:
         model: An `onnx.ModelProto` or the path of a model file.
         inputs: Arrays by input name, the path of a file or folder of samples, or a list of
-            those. The model is run on each, and the first node that makes NaN or infinity of
-            finite values is a finding.
+            those. The model is run on each, and a node that makes a value NaN, infinite or
+            inaccurate is a finding.
         expected: The outputs that the source framework gave for each sample.
-        search: Look for an input that gives NaN or infinity.
+        search: Look for such an input.
         range: For the search, (lowest, highest) by input name.
         save_inputs: A folder in which to write the input that the search finds.
         fail_on: The least severity that counts against `passed`: "error", "warning" or "info".
+        on: The runtime.
+        max_error: The error that any element may have; by default 1e-4 in float32.
 
     Returns:
         A report with `passed`, `findings` and `notes`.
@@ -212,9 +223,9 @@ def check(
     Raises:
         InputError: The model, the inputs or an option is unusable.
     """
-    from onnx_stable._check.checker import Checker, Options
+    from onnx_stable._check.checker import Checker, CheckOptions
 
-    options = Options(inputs, expected, search, range, save_inputs, fail_on)
+    options = CheckOptions(inputs, expected, search, range, save_inputs, fail_on, on, max_error)
     return Checker(_files.open_model(model), options).run()
 
 
@@ -246,6 +257,119 @@ def verify(
     Raises:
         InputError: A model or the inputs are unusable, or onnxruntime is not installed.
     """
-    from onnx_stable._verify.verifier import Options, Verifier
+    from onnx_stable._verify.verifier import Verifier, VerifyOptions
 
-    return Verifier(original, Options(inputs, expected, range, provider)).run(rewritten)
+    return Verifier(original, VerifyOptions(inputs, expected, range, provider)).run(rewritten)
+
+
+def diff(
+    model: ModelLike,
+    other: ModelLike | None = None,
+    inputs: Inputs | None = None,
+    *,
+    on: str = "cpu",
+    against: str | None = None,
+    max_error: float | None = None,
+    save_case: str | os.PathLike[str] | None = None,
+    report: _report.Page | None = None,
+) -> Difference:
+    """Find where two runs part, and which of them is wrong.
+
+    Args:
+        model: An `onnx.ModelProto` or the path of a model file.
+        other: A second version of it, such as a quantised or an optimised one.
+        inputs: Samples, as `check` takes them. Without them, inputs are generated.
+        on: The runtime for `model`.
+        against: The runtime for the second run: by default the referee, "exact", or for two
+            models the same as `on`.
+        max_error: The error that any element may have; by default 1e-4 in float32.
+        save_case: A new or empty folder, for a reproducer of the first departure.
+        report: An HTML file to write.
+
+    Returns:
+        A result with `passed`, `error` and `departures`.
+
+    Raises:
+        InputError: A model, the inputs, a runtime or an option is unusable.
+    """
+    from onnx_stable._diff.differ import Differ, DiffOptions
+
+    options = DiffOptions(inputs, on, against, max_error, save_case, by_depth=report is not None)
+    second = None if other is None else _files.open_model(other)
+    with Differ(_files.open_model(model), second, options) as differ:
+        _report.require_page(report, differ.files)
+        result = differ.run()
+    _report.write_page(report, "diff", [sections.differed(result)])
+    return result
+
+
+def repair(
+    model: ModelLike,
+    inputs: Inputs | None = None,
+    *,
+    on: str = "cpu",
+    max_error: float | None = None,
+    keep: Iterable[str] = (),
+    report: _report.Page | None = None,
+) -> Repaired:
+    """Measure where a model goes wrong on a runtime, and cure that at the least cost.
+
+    Args:
+        model: An `onnx.ModelProto`, which is never modified, or the path of a model file.
+        inputs: Samples, as `check` takes them. Without them, inputs are generated.
+        on: The runtime on which it has to be right.
+        max_error: The error that any element may have; by default 1e-4 in float32.
+        keep: Nodes to leave as they are, by their names or by globs.
+        report: An HTML file to write.
+
+    Returns:
+        A result with `passed`, `error`, `changes`, `departures`, `model` and `save(path)`.
+
+    Raises:
+        InputError: The model, the inputs, the runtime or an option is unusable.
+    """
+    from onnx_stable._check.damage import Damage
+    from onnx_stable._repair.repairer import Repairer, RepairOptions
+
+    source = _files.open_model(model)
+    repairer = Repairer(source, RepairOptions(inputs, on, max_error, keep))
+    _report.require_page(report, [*source.files, *repairer.sample_files])
+    result = repairer.run()
+    lost = () if result.passed else Damage(repairer.graph).findings()
+    result.warnings += [f"{each.title}: {each.breaks}; {each.remedy}" for each in lost]
+    _report.write_page(report, "repair", [sections.repaired(source.name, None, result)])
+    return result
+
+
+def half(
+    model: ModelLike,
+    inputs: Inputs | None = None,
+    *,
+    max_error: float | None = None,
+    to: str = "float16",
+    io: Iterable[str] = (),
+    keep: Iterable[str] = (),
+    on: str = "cpu",
+) -> Conversion:
+    """Convert what pays to half precision, repair the ranges, and judge the result.
+
+    Args:
+        model: An `onnx.ModelProto`, which is never modified, or the path of a model file.
+        inputs: Samples, as `check` takes them. Without them, inputs are generated.
+        max_error: The error that any element may have; by default 0.01 in float16.
+        to: "float16" or "bfloat16".
+        io: Inputs and outputs that become half precision too, by their names or by globs.
+        keep: Nodes that stay float32, likewise.
+        on: A runtime on which it has to be right as well.
+
+    Returns:
+        A result with `passed`, `error` and `changes`. One that passed has `model` and `save(path)`.
+
+    Raises:
+        InputError: The model, the inputs, the runtime or an option is unusable.
+    """
+    from onnx_stable._repair.half.converter import HalfOptions, converter
+
+    options = HalfOptions(max_error, to, io, keep, on)
+    with converter(_files.open_model(model), inputs, options) as course:
+        return course.run()

@@ -1,8 +1,16 @@
-"""What the rewriter says about a model."""
+"""What the rewriter says about a model, and the words that every report shares."""
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Collection
 from dataclasses import dataclass
+
+EXACT = "exact"  # the referee, where a runtime is asked for
+RUNTIMES = (
+    *("cpu", "cpu-unoptimized", "cuda", "webgpu"),
+    *("openvino", "tract", "opencv", "reference", EXACT),
+)
 
 
 @dataclass(frozen=True)
@@ -29,3 +37,12 @@ class Skipped:
     reason: str
     scope: str = ""
     by_choice: bool = False  # the rule is off, or the author already guards the site
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def some_of(names: Collection[object], most: int = 3) -> str:
+    more = len(names) - most
+    return ", ".join(map(str, itertools.islice(names, most))) + f" and {more:,} more" * (more > 0)

@@ -1,4 +1,4 @@
-"""Olive passes for `rewrite` and `half`.
+"""Olive passes for `rewrite`, `repair` and `half`.
 
 Olive finds a pass through its package configuration. Give `package_config()` to `olive.run`, or the
 output of `python -m onnx_stable.olive` to `olive run --package-config`.
@@ -23,28 +23,33 @@ from olive.package_config import OlivePackageConfig
 from olive.passes import Pass
 from olive.passes.pass_config import PassConfigParam
 
-from onnx_stable import _api, _half
+from onnx_stable import _api
 from onnx_stable._errors import InputError
 
-__all__ = ["OnnxStableHalf", "OnnxStableRewrite", "package_config"]
+__all__ = ["OnnxStableHalf", "OnnxStableRepair", "OnnxStableRewrite", "package_config"]
 
 _LOG = logging.getLogger("olive.onnx_stable")  # under Olive's, so that its log level applies
 _SAMPLES = {
     "inputs": (str | list[str] | None, None, "Sample files or folders, as --inputs takes them"),
     "data_config": (DataConfig | dict[str, Any] | None, None, "Samples from a data loader"),
 }
+_JUDGING: dict[str, Any] = {
+    "on": (str, "cpu", "The runtime on which the result has to be right"),
+    "max_error": (float | None, None, "The error that any element may have"),
+    "keep": (list[str], [], "Nodes to leave as they are"),
+}
 
 
 def package_config() -> dict[str, Any]:
-    """Olive's own package configuration, with these two passes added."""
+    """Olive's own package configuration, with these passes added."""
     default = Path(OlivePackageConfig.get_default_config_path())
     config: dict[str, Any] = json.loads(default.read_text(encoding="utf-8"))
-    for name, precision in (("OnnxStableRewrite", "*"), ("OnnxStableHalf", "fp16")):
+    for name in __all__[:-1]:
         config["passes"][name] = {
             "module_path": f"onnx_stable.olive.{name}",
             "supported_providers": ["*"],
             "supported_accelerators": ["*"],
-            "supported_precisions": [precision],
+            "supported_precisions": ["fp16" if name == "OnnxStableHalf" else "*"],
         }
     return config
 
@@ -67,10 +72,8 @@ class OnnxStableRewrite(Pass):  # type: ignore[misc]
         )
 
     def _run_for_config(self, model: Any, config: Any, output_model_path: str) -> Any:
-        names = self._default_config(None).keys() - _SAMPLES.keys()
-        options = {name: getattr(config, name) for name in names}
         with _samples(model, config) as inputs:
-            result = _api.rewrite(model.model_path, inputs=inputs, **options)
+            result = _api.rewrite(model.model_path, inputs=inputs, **_options(self, config))
         for site in result.sites:
             _LOG.info("rewritten %s at %s", site.rule, site.output)
         for left in result.skipped:
@@ -78,21 +81,47 @@ class OnnxStableRewrite(Pass):  # type: ignore[misc]
         return _saved(result, model, output_model_path)
 
 
-class OnnxStableHalf(Pass):  # type: ignore[misc]
-    """Convert to float16, repair the ranges, and fail unless the result is accurate."""
+class OnnxStableRepair(Pass):  # type: ignore[misc]
+    """Cure what goes wrong on a runtime, and fail unless the result is accurate."""
 
     @classmethod
     def _default_config(cls, accelerator_spec: Any) -> dict[str, Any]:
-        limit = (float, _half.MAX_ERROR, "The relative error that any output may have")
-        return _parameters(max_error=limit, **_SAMPLES)
+        return _parameters(**_JUDGING, **_SAMPLES)
 
     def _run_for_config(self, model: Any, config: Any, output_model_path: str) -> Any:
         with _samples(model, config) as inputs:
-            if inputs is None:
-                raise InputError("OnnxStableHalf needs samples: set `inputs` or `data_config`")
-            result = _half.half(model.model_path, inputs, max_error=config.max_error)
+            result = _api.repair(model.model_path, inputs, **_options(self, config))
+        for change in result.changes:
+            _LOG.info("%s: %s, at %s", change.kind, change.action, ", ".join(change.nodes))
+        if not result.passed:
+            reasons = (f"at {d.values[-1]} {d.account}; {d.advice}" for d in result.departures)
+            raise InputError(
+                f"the model is not repaired: {'; '.join([*reasons, *result.warnings])}"
+            )
+        return _saved(result, model, output_model_path)
+
+
+class OnnxStableHalf(Pass):  # type: ignore[misc]
+    """Convert to half precision, repair the ranges, and fail unless the result is accurate."""
+
+    @classmethod
+    def _default_config(cls, accelerator_spec: Any) -> dict[str, Any]:
+        return _parameters(
+            to=(str, "float16", "float16 or bfloat16"),
+            io=(list[str], [], "Inputs and outputs that get that type too"),
+            **_JUDGING,
+            **_SAMPLES,
+        )
+
+    def _run_for_config(self, model: Any, config: Any, output_model_path: str) -> Any:
+        with _samples(model, config) as inputs:
+            result = _api.half(model.model_path, inputs, **_options(self, config))
         _LOG.info("the error against float32 is %.1e on %d samples", result.error, result.samples)
         return _saved(result, model, output_model_path)
+
+
+def _options(step: Any, config: Any) -> dict[str, Any]:
+    return {name: getattr(config, name) for name in step._default_config(None).keys() - _SAMPLES}
 
 
 def _parameters(**table: tuple[Any, Any, str]) -> dict[str, Any]:
@@ -113,7 +142,9 @@ def _samples(model: Any, config: Any) -> Iterator[list[str] | None]:
     with tempfile.TemporaryDirectory(prefix="onnx-stable-") as folder:
         if config.data_config:
             container = validate_config(config.data_config, DataConfig).to_data_container()
-            reader = container.create_calibration_dataloader(io_config=model.io_config)
+            reader = container.create_calibration_dataloader(
+                model_path=model.model_path, io_config=model.io_config
+            )
             for at, feeds in enumerate(iter(reader.get_next, None)):
                 paths.append(str(Path(folder, f"batch_{at}.npz")))
                 np.savez(paths[-1], **feeds)

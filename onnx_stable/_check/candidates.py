@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from onnx_stable._graph.formats import FORMATS
+from onnx_stable._graph.formats import FORMATS, SINGLE
 from onnx_stable._graph.graph import Graph
-from onnx_stable._graph.operators import CASTING, SELECTING
-from onnx_stable._graph.shapes import shape_of
-from onnx_stable._graph.values import Array, Value
-from onnx_stable._run import generating
+from onnx_stable._graph.values import Array
+from onnx_stable._run import generated
 from onnx_stable._run.bounds import Bounds, clipped
-from onnx_stable._run.generating import Shapes
+from onnx_stable._run.draws import Draw, Draws
+from onnx_stable._run.generated import Shapes
 
 Feeds = dict[str, Any]
-Draw = Callable[[tuple[int, ...]], Any]  # for a tensor of this shape
 
 DEFAULT_LIMIT = 1e4
-_INDEXING = ("Gather", "GatherElements")
-_LABELLED = ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
-_FARTHEST = 64  # values between an integer input and its use
 
 
 class Candidates:
@@ -31,24 +26,25 @@ class Candidates:
 
     def __init__(self, graph: Graph, bounds: Bounds) -> None:
         self._graph, self._bounds = graph, bounds
-        self._random = np.random.default_rng(0)
+        self._draws = Draws()
+        self._random = self._draws.random
 
     def limits(self, name: str) -> tuple[float, float]:
         return self._bounds.get(name, (-DEFAULT_LIMIT, DEFAULT_LIMIT))
 
     def is_continuous(self, name: str, value: Any) -> bool:
         is_float = isinstance(value, np.ndarray) and value.dtype in FORMATS
-        return is_float and (name in self._bounds or not generating.is_mask(name))
+        return is_float and (name in self._bounds or not generated.is_mask(name))
 
     def starts(self, shapes: Shapes) -> Iterator[Feeds]:
         """Ordinary inputs. An integer that indexes nothing is first taken for a length."""
-        plain = generating.ordinary(self._graph, shapes, self._bounds)
+        plain = generated.ordinary(self._graph, shapes, self._bounds)
         longest = max((max(shape[1:], default=1) for shape in shapes.values()), default=1)
         counts = [name for name, value in plain.items() if self._is_count(name, value)]
         for count in (longest, 1) if counts else ():
             yield plain | {name: self._fitted(name, plain[name], count) for name in counts}
         yield plain
-        yield generating.ordinary(self._graph, shapes, self._bounds, greatest=0)
+        yield generated.ordinary(self._graph, shapes, self._bounds, greatest=0)
 
     def around(self, start: Feeds, mixtures: int) -> Iterator[Feeds]:
         """Other values at the shapes of an input that runs."""
@@ -58,8 +54,9 @@ class Candidates:
 
         def drawn(choices: dict[str, Draw]) -> Feeds:
             return start | {
-                name: self._fitted(name, start[name], draw(start[name].shape))
+                name: self._fitted(name, like, draw(like.size, SINGLE).reshape(like.shape))
                 for name, draw in choices.items()
+                for like in [start[name]]
             }
 
         yield start
@@ -73,13 +70,10 @@ class Candidates:
             reach = 3 if self._random.random() < 0.5 else None
             yield drawn(
                 {
-                    name: self._pick(options if name == focus else options[:reach])
+                    name: self._draws.pick(options if name == focus else options[:reach])
                     for name, options in varied.items()
                 }
             )
-
-    def _pick(self, options: list[Draw]) -> Draw:
-        return options[self._random.integers(len(options))]
 
     def _fitted(self, name: str, like: Array, values: Any) -> Array:
         wide = np.broadcast_to(np.asarray(values, np.float64), like.shape)
@@ -89,22 +83,13 @@ class Candidates:
         return clipped(wide, *limits).astype(like.dtype)
 
     def _continuous(self, name: str) -> list[Draw]:
-        random, (low, high) = self._random, self.limits(name)
+        (low, high), catalogue = self.limits(name), self._draws
+        normal, between = catalogue.normal, catalogue.uniform
 
         def one(value: float, rest: Draw) -> Draw:
-            def draw(shape: tuple[int, ...]) -> Array:
-                values = np.array(np.broadcast_to(rest(shape), shape), np.float64)
-                if values.size:
-                    values.flat[random.integers(values.size)] = value
-                return values
-
-            return draw
-
-        def normal(centre: float, spread: float) -> Draw:
-            return lambda shape: centre + spread * random.standard_normal(shape)
-
-        def between(first: float, last: float) -> Draw:
-            return lambda shape: first + (last / 2 - first / 2) * 2 * random.random(shape)
+            return lambda count, form: self._random.permutation(
+                catalogue.sprinkled(value, 0, rest)(count, form)
+            )
 
         draws = [between(0.05, 0.95), between(-3, -0.05), normal(0, 1), normal(1, 0), normal(0, 0)]
         draws += [one(0, between(0.05, 0.95)), normal(0, 1e-10), between(0, 1e-30)]
@@ -112,40 +97,38 @@ class Candidates:
             draws += [between(below, above), between(below, 0), between(0, above)]
             for end in (below, above):
                 draws += [one(end, normal(0, 1)), normal(end, 1), normal(end, 0)]
-        return [*draws, lambda shape: random.choice((low, high), shape)]
+        return [*draws, catalogue.among(low, high)]
 
     def _discrete(self, name: str, start: Any) -> list[Draw]:
         if not isinstance(start, np.ndarray) or start.dtype == object:
             return []
-        random, (low, high) = self._random, self._valid_integers(name, start)
-        anywhere: Draw = lambda shape: random.integers(low, high, shape, endpoint=True)  # noqa: E731
-        return [lambda _: start, anywhere, anywhere, lambda _: high, lambda _: low]
+        (low, high), among = self._valid_integers(name, start), self._draws.among
+        anywhere = self._draws.integers(low, high)
+        return [lambda *_: start.ravel(), anywhere, anywhere, among(high), among(low)]
+
+    def near(self, feeds: Feeds, reach: float) -> Feeds:
+        """With its continuous values moved a little."""
+        names = (name for name, value in feeds.items() if self.is_continuous(name, value))
+        return feeds | {
+            name: self._fitted(name, x, x * np.exp(self._random.uniform(-reach, reach, x.shape)))
+            for name in names
+            for x in [feeds[name]]
+        }
 
     def _valid_integers(self, name: str, start: Array) -> tuple[int, int]:
         if name in self._bounds:
             return int(self._bounds[name][0]), int(self._bounds[name][1])
         if self._is_count(name, start):
             return min(1, int(start.max(initial=0))), int(start.max(initial=1))
-        indexed = _indexed_size(self._graph.main.values[name]) if start.dtype.kind in "iu" else None
+        indexed = (
+            generated.indexed_size(self._graph.main.values[name])
+            if start.dtype.kind in "iu"
+            else None
+        )
         return 0, (indexed or 2) - 1
 
     def _is_count(self, name: str, value: Any) -> bool:
         is_integer = isinstance(value, np.ndarray) and value.dtype.kind in "iu"
-        if not is_integer or value.ndim > 1 or generating.is_mask(name):
+        if not is_integer or value.ndim > 1 or generated.is_mask(name):
             return False
-        return _indexed_size(self._graph.main.values[name]) is None
-
-
-def _indexed_size(value: Value) -> int | None:
-    """The shortest axis that the value indexes; 2 for one of unknown length."""
-    sizes, found = [], [value]
-    for each in itertools.islice(found, _FARTHEST):
-        for reader in each.readers:
-            if reader.op in (*_INDEXING, *_LABELLED) and reader.inputs[1] is each:
-                shape = shape_of(reader.inputs[0])
-                axis = 1 if reader.op in _LABELLED else reader.attributes.get("axis", 0)
-                size = shape[axis % len(shape)] if isinstance(shape, tuple) and shape else None
-                sizes.append(size if isinstance(size, int) else 2)
-            elif reader.op in SELECTING | CASTING and reader.inputs[0] is each:
-                found += reader.outputs
-    return min(sizes, default=None)
+        return generated.indexed_size(self._graph.main.values[name]) is None

@@ -3,51 +3,65 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+import shlex
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, cast
 
 import onnx
 
 from onnx_stable import _engine, _files
-from onnx_stable._check import half_range, loading, witnesses
+from onnx_stable._check import loading, witnesses
 from onnx_stable._check.damage import Damage
-from onnx_stable._check.findings import SEVERITIES, Finding, Report, Severity
-from onnx_stable._check.provenance import source_line
+from onnx_stable._check.examination import Case, Cure, Examination, Faults, Unrunnable
+from onnx_stable._check.findings import Finding, Report, Severity
 from onnx_stable._check.search import Search
-from onnx_stable._check.trying import Case, Cure, Trying
+from onnx_stable._compare.departure import Cause, Departure
+from onnx_stable._compare.error import require_limit
 from onnx_stable._errors import InputError
 from onnx_stable._graph.describe import formula, scope_name
-from onnx_stable._graph.values import Node, Value
-from onnx_stable._graph.walks import upstream
-from onnx_stable._records import Site, Skipped
+from onnx_stable._graph.formats import HALF_FLOAT, coarsest
+from onnx_stable._graph.provenance import source_line
+from onnx_stable._graph.region import Region
+from onnx_stable._graph.values import Value
+from onnx_stable._records import Site, Skipped, count, some_of
+from onnx_stable._repair.repairer import Repairer, RepairOptions
 from onnx_stable._run import bounds
-from onnx_stable._run.inputs import Inputs, Samples
+from onnx_stable._run.inputs import Inputs, Samples, paired
 from onnx_stable._run.interpreter import RunError
 from onnx_stable._run.opening import open_graph
-from onnx_stable._truth.breakage import UNCONFIRMED, Unrunnable
-from onnx_stable._truth.outputs import paired
-from onnx_stable._truth.tracing import Event
+from onnx_stable._run.ranges import Survey
+from onnx_stable._run.run import Run
+from onnx_stable._run.runtime import Runtime
 from onnx_stable.rewriters.catalog import CATALOG
-
-NON_FINITE, DIFFERS, CRASH, UNLOADABLE = "non-finite", "output-differs", "crash", "unloadable"
 
 # Without these, a float64 site is right until an exponent passes 709.
 _EARLY_TO_FAIL = {"Sigmoid", "Tanh", "Sub", "Mul", "ReduceLogSumExp"}
 _TRY_HALF = "if float16's range is the cause, `onnx-stable half` repairs that"
+_NOT_ENOUGH = "`onnx-stable rewrite` is not enough: the result "
+_AFTER_A_CRASH = "see whether these inputs are too short or empty; if not, report it upstream"
+_KINDS_IN_HALF = {Cause.OVERFLOW: "non-finite", Cause.UNDERFLOW: "underflow"}
+_KINDS = {
+    Cause.DOMAIN: "non-finite",
+    Cause.REFUSAL: "unloadable",
+    Cause.CRASH: "crash",
+    Cause.HANG: "crash",
+}
 
 
 @dataclass(frozen=True)
-class Options:
+class CheckOptions:
     inputs: Inputs | None = None
     expected: Inputs | None = None
     search: bool = False
     ranges: bounds.Ranges | None = None
     save_inputs: str | os.PathLike[str] | None = None
     fail_on: str = "info"
+    on: str = "cpu"
+    max_error: float | None = None
 
     def __post_init__(self) -> None:
-        if self.fail_on not in SEVERITIES:
+        require_limit(self.max_error)
+        if self.fail_on not in list(Severity):
             raise InputError(f"unknown severity {self.fail_on!r}; choose error, warning or info")
         if (bounds.parsed(self.ranges) or self.save_inputs is not None) and not self.search:
             option = "--range" if self.save_inputs is None else "--save-inputs"
@@ -57,17 +71,20 @@ class Options:
 
 
 class Checker:
-    def __init__(self, source: _files.Source, options: Options) -> None:
+    def __init__(self, source: _files.Source, options: CheckOptions) -> None:
         self._source, self._options = source, options
         self._outcome = _engine.rewrite_model(source.model, CATALOG, read_tensor=source.read_tensor)
         self._graph = open_graph(source)
         self._steps = {step.label: step for step in self._graph.steps()}
+        self._repairs: bool | None = None  # whether `repair` cures the cases, once that is known
         self._notes = [*source.warnings, *self._outcome.warnings]
 
     def run(self) -> Report:
         options = self._options
         samples, expected = paired(self._graph, options.inputs, options.expected)
         limits = bounds.bounds_of(options.ranges, self._graph)
+        if options.on != "cpu" and not (samples or options.search):
+            raise InputError("--on belongs to a run; add --inputs or --search")
         damage = Damage(self._graph)
         damaged = damage.findings()
         explained = {finding.output for finding in damaged}
@@ -77,15 +94,15 @@ class Checker:
         findings = self._with_refusal(findings, refusal) if refusal else findings
         if samples or options.search:
             try:
-                with Trying(self._source, self._graph, self._outcome) as trying:
-                    findings = self._tried(trying, findings, _Cases(samples, expected), limits)
+                findings = self._examined(findings, _Cases(samples, expected), limits)
             except Unrunnable:
                 if not refusal:
                     raise
                 self._notes.append("the model was not run, as it does not load")
-        findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
-        notes = (*self._notes, *damage.notes())
-        return Report(tuple(findings), notes, cast(Severity, options.fail_on))
+        findings.sort(key=lambda finding: finding.severity.rank)
+        doubts = (doubt for each in (samples, expected) if each for doubt in each.doubts)
+        notes = (*self._notes, *doubts, *damage.notes())
+        return Report(tuple(findings), notes, Severity(options.fail_on))
 
     def _naive(self, site: Site | Skipped) -> Finding:
         rule = CATALOG.get(site.rule)
@@ -109,7 +126,9 @@ class Checker:
             remedy,
             site.scope,
             source_line(step.message for step in steps),
-            "info" if (rule and rule.stays_finite) or (steps and is_wide) else "warning",
+            Severity.INFO
+            if (rule and rule.stays_finite) or (steps and is_wide)
+            else Severity.WARNING,
         )
 
     def _with_refusal(self, findings: list[Finding], reason: str) -> list[Finding]:
@@ -122,146 +141,183 @@ class Checker:
         rewritten = self._source.edited(self._outcome.model)
         is_cured = bool(self._outcome.sites) and not loading.refusal(rewritten)
         if is_cured and any(map(is_named, findings)):
-            return [replace(f, severity="error") if is_named(f) else f for f in findings]
+            return [replace(f, severity=Severity.ERROR) if is_named(f) else f for f in findings]
         is_a_lack = loading.is_a_lack(reason)
         remedy = "export or convert the model again"
         if is_a_lack:
             remedy = "none, if it is meant for another provider, a plugin or a newer onnxruntime"
         finding = Finding(
-            UNLOADABLE,
+            "unloadable",
             "",
             (),
             "",
             f"onnxruntime refuses it on the CPU: {reason}",
             is_cured,
             "`onnx-stable rewrite` fixes it" if is_cured else remedy,
-            severity="info" if is_a_lack else "error",
+            severity=Severity.INFO if is_a_lack else Severity.ERROR,
         )
         return [finding, *findings]
 
-    def _tried(
-        self, trying: Trying, findings: list[Finding], cases: _Cases, limits: bounds.Bounds
+    def _examined(
+        self, findings: list[Finding], cases: _Cases, limits: bounds.Bounds
     ) -> list[Finding]:
-        trying.run(cases)
+        run = Run(self._source, Runtime.named(self._options.on, self._graph), self._graph)
         grades: dict[str, Severity] = {}
-        if self._options.search and not trying.faults.event:
-            grades = self._search(trying, cases, limits)
-        grades |= dict.fromkeys(trying.failing_sites, "error")
-        faults, cure = trying.faults, trying.cure(cases)
-        self._notes += map(UNCONFIRMED.format, faults.unconfirmed)
-        broken = faults.event[1].step.label if faults.event else None
-        culprits = self._leading_to(faults.difference[1]) if faults.difference else set()
+        with Examination(run, self._options.max_error) as examination:
+            faults = examination.faults(cases)
+            self._notes += self._ranges_in_half(run, cases) if not faults.crash else ()
+            if self._options.search and not faults.origin:
+                search = Search(examination, limits)
+                if (witness := search.run()) is not None:
+                    cases.found.append(Case(None, witness))
+                    faults = examination.faults(cases)
+                self._notes += search.notes
+                for name, is_right in examination.graded(self._outcome, search.tried):
+                    grades[name] = Severity.INFO if is_right else Severity.WARNING
+            cure = examination.cure(self._outcome, cases, faults)
+            if borrowed := [node.label for node in examination.referee.library.borrowed]:
+                self._notes.append(f"these nodes were taken on trust: {some_of(sorted(borrowed))}")
+        broken = {
+            name for each in (faults.origin, *faults.departures) if each for name in each.nodes
+        }
+        culprits = self._leading_to(faults.difference[1].name) if faults.difference else set()
 
         def revised(finding: Finding) -> Finding:
             severity = grades.get(finding.output, finding.severity)
-            is_culprit = not finding.fixable and not culprits.isdisjoint(finding.nodes)
-            if broken in finding.nodes or is_culprit or finding.severity == "error":
-                severity = "error"
-            if finding.fixable and cure.trouble:
+            at_fault = broken if finding.fixable else broken | culprits
+            if not at_fault.isdisjoint(finding.nodes) or finding.severity is Severity.ERROR:
+                severity = Severity.ERROR
+            if finding.fixable and cure.left.trouble:
                 remedy = f"{finding.remedy}, but on these inputs the model still fails"
                 finding = replace(finding, fixable=False, remedy=remedy)
             return replace(finding, severity=severity)
 
-        of_runs = [*self._of_runs(trying, cure, findings), *self._of_ranges(trying, cases)]
-        return [*of_runs, *map(revised, findings)]
+        return [*self._of_runs(faults, cure, findings, cases), *map(revised, findings)]
 
-    def _of_ranges(self, trying: Trying, cases: _Cases) -> list[Finding]:
-        """A float16 model that overflows has a graver fault than its underflow."""
-        if trying.faults.crash or (trying.faults.event and self._is_half):
-            return []
-        given = (case.feeds for case in cases if case.name is not None)
+    def _ranges_in_half(self, run: Run, cases: _Cases) -> Iterator[str]:
+        """Names the tensors of a float32 model that are the first to leave float16's range."""
+        survey, top, bottom = Survey(), HALF_FLOAT.largest, HALF_FLOAT.smallest_normal
         try:
-            found, notes = half_range.examine(self._graph, given, trying.runtime)
+            for case in cases if run.runtime.name == "cpu" and not self._is_half else ():
+                run.stepper.run(case.feeds, survey)
         except RunError:
-            return []
-        self._notes += notes
-        return [replace(finding, severity="error") for finding in found]
+            return
+        fates: dict[str, Callable[[float], float]] = {
+            f"would pass {top:g}": lambda peak: peak / top,
+            f"would lose digits below {bottom:.1e}": lambda peak: bottom / peak,
+        }
+        for fate, excess in fates.items():
+            peaks = {v: r.peak for v, r in survey.ranges.items() if r.peak and excess(r.peak) > 1}
+            firsts = (value for value in peaks if peaks.keys().isdisjoint(value.operands))
+            ranked = sorted(firsts, key=lambda value: (not value.step, -excess(peaks[value])))
+            if named := ", ".join(f"{each.name} ({peaks[each]:.3g})" for each in ranked[:3]):
+                yield (
+                    f"in float16, {count(len(peaks), 'tensor')} {fate} on these inputs, starting "
+                    f"with {named}; `onnx-stable half` repairs ranges as it converts"
+                )
 
     @property
     def _is_half(self) -> bool:
-        return onnx.TensorProto.FLOAT16 in self._graph.dtypes
-
-    def _search(self, trying: Trying, cases: _Cases, limits: bounds.Bounds) -> dict[str, Severity]:
-        search = Search(trying.original, limits)
-        witness = search.run()
-        self._notes += search.notes
-        if witness:
-            cases.found.append(Case(None, witness.feeds))
-            trying.run(cases.found)
-        else:
-            self._notes.append(f"the search tried {search.runs:,} inputs, and none broke the model")
-        sound, unsound = trying.graded(search.tried)
-        return {**dict.fromkeys(sound, "info"), **dict.fromkeys(unsound, "warning")}
+        return coarsest(self._graph.dtypes).is_half
 
     def _leading_to(self, output: str) -> set[str]:
-        values = upstream([self._graph.main.values[output]])
-        return {value.step.label for value in values if value.step}
+        last = Region.of(self._graph, [self._graph.main.values[output]])
+        return {step.label for step in last.upstream()}
 
-    def _of_runs(self, trying: Trying, cure: Cure, known: Sequence[Finding]) -> Iterator[Finding]:
-        faults = trying.faults
-        if faults.crash:
-            case, reason = faults.crash
-            remedy = "see whether these inputs are too short or empty; if not, report it upstream"
-            yield Finding(
-                CRASH, "", (), "", reason, False, remedy, severity="error", sample=case.name
+    def _of_runs(
+        self, faults: Faults, cure: Cure, known: Sequence[Finding], cases: _Cases
+    ) -> Iterator[Finding]:
+        for kind, found, remedy, severity in (
+            ("crash", faults.crash, _AFTER_A_CRASH, Severity.ERROR),
+            ("not-judged", faults.unjudged, "try milder or smaller inputs", Severity.INFO),
+        ):
+            if found:
+                finding = Finding(kind, "", (), "", found[1], False, remedy)
+                yield replace(finding, severity=severity, sample=found[0].name)
+        unfixable = [each for each in known if not each.fixable]
+        for departure in [faults.origin] if faults.origin else faults.departures:
+            kind = (
+                "non-finite" if faults.is_non_finite else _KINDS.get(departure.cause, "inaccurate")
             )
-        if faults.event:
-            case, event = faults.event
-            remedies = [f.remedy for f in known if event.step.label in f.nodes and not f.fixable]
-            remedies.append("no rule cures it; guard or rescale this value in the source")
-            is_next = trying.left.event is None or not _is_same(trying.left.event[1], event)
-            finding = self._at(NON_FINITE, event.step.outputs[0], event.account, cure)
-            finding = self._shown_by(case, finding, cure.trouble if is_next else None, remedies[0])
-            if self._is_half and not finding.fixable:
-                finding = replace(finding, remedy=f"{finding.remedy}; {_TRY_HALF}")
+            region = departure.region
+            if self._is_half and departure.cause in _KINDS_IN_HALF:
+                kind, region = (
+                    _KINDS_IN_HALF[departure.cause],
+                    Region(self._graph, region.nodes[:1]),
+                )
+            finding = self._at(kind, region.values[-1], region, departure.account, cure)
+            finding = self._shown_by(Case(departure.sample, departure.inputs), finding)
+            if not finding.fixable:
+                own = [f.remedy for f in unfixable if not {*f.nodes}.isdisjoint(departure.nodes)]
+                finding = replace(
+                    finding, remedy=self._remedy(departure, finding, cure, own, cases)
+                )
             yield finding
         if faults.difference:
-            case, output, account = faults.difference
-            leading = self._leading_to(output)
-            causes = [f for f in known if not f.fixable and not leading.isdisjoint(f.nodes)]
+            case, error = faults.difference
+            value, leading = self._graph.main.values[error.name], self._leading_to(error.name)
+            region = Region.of(self._graph, [value])
+            finding = self._at("output-differs", value, region, str(error), cure)
+            causes = (f for f in unfixable if not leading.isdisjoint(f.nodes))
             remedies = [f"see {cause.title}: {cause.remedy}" for cause in causes]
+            remedies += [_NOT_ENOUGH + (cure.left.trouble or "")] * bool(cure.sites)
             remedies.append("no rule cures it; the export may have changed what the model computes")
-            finding = self._at(DIFFERS, self._graph.main.values[output], account, cure)
-            yield self._shown_by(case, finding, cure.trouble if cure.sites else None, remedies[0])
+            yield self._shown_by(
+                case, finding if finding.fixable else replace(finding, remedy=remedies[0])
+            )
 
-    def _at(self, kind: str, value: Value, account: str, cure: Cure) -> Finding:
-        steps = [value.step] if value.step else []
+    def _remedy(
+        self, departure: Departure, finding: Finding, cure: Cure, own: list[str], cases: _Cases
+    ) -> str:
+        """For what `rewrite` does not cure."""
+        options, path = self._options, self._source.path
+        if self._repairs is None:
+            samples = [case.feeds for case in cases]
+            self._repairs = (
+                Repairer(self._source, RepairOptions(samples, options.on, options.max_error))
+                .run()
+                .passed
+            )
+        if self._repairs:
+            words: list[object] = ["onnx-stable", "repair", path or "MODEL", "-o", "repaired.onnx"]
+            given = options.inputs if isinstance(options.inputs, list) else [options.inputs]
+            given = [*given, finding.sample] if departure.sample is None else given
+            for each in [e for e in given if isinstance(e, str | os.PathLike)] or ["SAMPLES"]:
+                words += ["--inputs", each]
+            words += ["--on", options.on] * (options.on != "cpu")
+            words += ["--max-error", str(options.max_error)] * (options.max_error is not None)
+            return f"`{shlex.join(map(str, words))}` cures it"
+        after = cure.left.origin or next(iter(cure.left.departures), None)
+        if cure.sites and not (after and after.values[0] == departure.values[0]):
+            own = [_NOT_ENOUGH + (cure.left.trouble or "")]
+        remedy = [*own, "no rule cures it; guard or rescale this value in the source"][0]
+        return f"{remedy}; {_TRY_HALF}" if self._is_half else remedy
+
+    def _at(self, kind: str, value: Value, region: Region, account: str, cure: Cure) -> Finding:
         option = f" --enable {','.join(cure.enable)}" if cure.enable else ""
-        rules = cure.enable or self._rules_near(steps, cure.sites)
+        holding = [site for site in cure.sites if any(step.label in site.nodes for step in region)]
+        rules = cure.enable or list(dict.fromkeys(site.rule for site in holding or cure.sites))
         by = f"by the rule{'s' * (len(rules) > 1)} {', '.join(rules)}"
         return Finding(
             kind,
-            value.name or steps[0].key,
-            tuple(step.label for step in steps),
-            formula(value, steps),
+            value.name,
+            tuple(step.label for step in region),
+            formula(value, region),
             account,
-            not cure.trouble,
+            not cure.left.trouble,
             f"`onnx-stable rewrite{option}` fixes it, {by}",
             scope_name(value),
-            source_line(step.message for step in steps),
-            "error",
+            source_line(step.message for step in region),
+            Severity.ERROR,
         )
 
-    @staticmethod
-    def _rules_near(steps: Sequence[Node], sites: Sequence[Site]) -> list[str]:
-        holding = [site for site in sites if any(step.label in site.nodes for step in steps)]
-        return list(dict.fromkeys(site.rule for site in holding or sites))
-
-    def _shown_by(self, case: Case, finding: Finding, after: str | None, remedy: str) -> Finding:
-        """`after` is the trouble that a rewrite leaves, if that is another than the finding."""
-        if not finding.fixable:
-            remedy = f"`onnx-stable rewrite` is not enough: the result {after}" if after else remedy
-            finding = replace(finding, remedy=remedy)
+    def _shown_by(self, case: Case, finding: Finding) -> Finding:
         if case.name is not None:
             return replace(finding, sample=case.name)
         saved, folder, path = None, self._options.save_inputs, self._source.path
         if folder is not None:
             saved = witnesses.save(case.feeds, folder, path.stem if path else "inputs")
         return replace(finding, inputs=case.feeds, sample=saved)
-
-
-def _is_same(left: Event, first: Event) -> bool:
-    return left.step.key == first.step.key and left.step.op == first.step.op
 
 
 class _Cases:
@@ -274,6 +330,6 @@ class _Cases:
     def __iter__(self) -> Iterator[Case]:
         for at, feeds in enumerate(self._samples or ()):
             assert self._samples
-            wanted: Any = self._expected[at] if self._expected else None
+            wanted = self._expected[at] if self._expected else None
             yield Case(self._samples.names[at], feeds, wanted)
         yield from self.found

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 import numpy as np
@@ -11,12 +10,12 @@ from onnx import helper
 
 from onnx_stable._analysis.facts import facts
 from onnx_stable._check.findings import Finding
-from onnx_stable._check.provenance import Call, is_dynamo_export, source_call, source_line
 from onnx_stable._graph.constants import contents, is_fixed, uniform
 from onnx_stable._graph.describe import formula, scope_name
 from onnx_stable._graph.formats import FORMATS
 from onnx_stable._graph.graph import Graph
 from onnx_stable._graph.operators import MOVING
+from onnx_stable._graph.provenance import SourceCall, is_dynamo_export, source_call, source_line
 from onnx_stable._graph.values import Array, Value, op_of
 
 LOST_EPSILON = "lost-epsilon"
@@ -45,12 +44,12 @@ class Damage:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._values = [v for v in graph.values.values() if v.step and v in graph.live]
-        self._readers: dict[Value, list[Value]] = defaultdict(list)
-        for value in self._values:
-            for operand in value.operands:
-                self._readers[operand].append(value)
         calls = ((value, source_call(value.step.message)) for value in self._values if value.step)
         self._calls = {value: call for value, call in calls if call}
+
+    def _readers(self, value: Value) -> list[Value]:
+        results = (each for node in self._graph.users.get(value, ()) for each in node.outputs)
+        return [each for each in results if each in self._graph.live]
 
     def findings(self) -> list[Finding]:
         return [
@@ -122,7 +121,7 @@ class Damage:
                         "with `clamp(min=...)`",
                     )
 
-    def _stand_in(self, reader: Value, call: Call, at: int) -> Value | None:
+    def _stand_in(self, reader: Value, call: SourceCall, at: int) -> Value | None:
         """What a node reads in place of a vanished sum, unless that was folded, fused or shared."""
         assert reader.step
         if at >= len(reader.step.reads) or is_fixed(value := reader.step.reads[at]):
@@ -132,10 +131,10 @@ class Damage:
             return None if value.step else value
         if maker.name == call.name or op_of(value) in ("Gemm", "Conv"):
             return None
-        users = {self._calls[each].name for each in self._readers[value] if each in self._calls}
+        users = {self._calls[each].name for each in self._readers(value) if each in self._calls}
         is_shared = op_of(value) in ("Add", "Sub") and len(users) > maker.users
         named = any(
-            f"%{maker.name}" in c.arguments for c in map(self._calls.get, self._readers[value]) if c
+            f"%{maker.name}" in c.arguments for c in map(self._calls.get, self._readers(value)) if c
         )
         return None if (is_shared and named) or self._is_guard(value) else value
 
@@ -149,7 +148,7 @@ class Damage:
             given = call.argument(name, position) if target == call.target else None
             if value.index or not given or not re.fullmatch(r"[\d.e-]*[1-9][\d.e-]*", given):
                 continue
-            readers = (self._calls.get(each) for each in self._readers[value])
+            readers = (self._calls.get(each) for each in self._readers(value))
             if not any(each and each.name == call.name for each in readers):  # which would apply it
                 yield _finding(
                     IGNORED_ARGUMENT,
@@ -192,7 +191,7 @@ class Damage:
     ) -> list[Value] | None:
         paths, seen = [[start]], {start}
         for path in paths:
-            for reader in [through] if through and len(path) == 1 else self._readers[path[-1]]:
+            for reader in [through] if through and len(path) == 1 else self._readers(path[-1]):
                 at = _singular_operand(reader)
                 if (
                     op_of(reader) == "Pow"

@@ -4,25 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from enum import StrEnum
+from typing import Any
 
 import numpy as np
 
-Severity = Literal["error", "warning", "info"]
-SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")  # the gravest first
+from onnx_stable._graph.provenance import SourceLine
+
 _MOST_SHOWN = 8
 
 
-@dataclass(frozen=True)
-class SourceLine:
-    """Where the exporter says a node came from."""
+class Severity(StrEnum):
+    ERROR = "error"
+    WARNING = "warning"
+    INFO = "info"
 
-    file: str
-    line: int
-    code: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.file}:{self.line}" + (f": {self.code}" if self.code else "")
+    @property
+    def rank(self) -> int:
+        """The gravest has the least."""
+        return list(Severity).index(self)
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,11 @@ class Finding:
     remedy: str
     scope: str = ""
     source: SourceLine | None = None
-    severity: Severity = "warning"
+    severity: Severity = Severity.WARNING
     sample: str | None = None  # the name of the given inputs that show it, or of the saved ones
-    inputs: Mapping[str, Any] | None = field(default=None, compare=False)  # that a search found
+    inputs: Mapping[str, Any] | None = field(
+        default=None, repr=False, compare=False
+    )  # that a search found
 
     @property
     def title(self) -> str:
@@ -64,12 +66,11 @@ class Report:
 
     findings: tuple[Finding, ...]
     notes: tuple[str, ...] = ()
-    fail_on: Severity = "info"
+    fail_on: Severity = Severity.INFO
 
     @property
     def passed(self) -> bool:
-        gate = SEVERITIES[: SEVERITIES.index(self.fail_on) + 1]
-        return not any(finding.severity in gate for finding in self.findings)
+        return all(finding.severity.rank > self.fail_on.rank for finding in self.findings)
 
 
 def _shown(name: str, value: Any) -> str:

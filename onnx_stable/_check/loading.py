@@ -13,7 +13,6 @@ from onnx_stable._files.contents import contents_of
 from onnx_stable._run.child import Crashed, OverLimit
 from onnx_stable._run.runtime import LoadError, Runtime, brief
 from onnx_stable._run.serving import NO_RUNTIME
-from onnx_stable._run.whole import whole_session
 
 _MOST_NODES = 20_000  # onnxruntime takes longer over more than the whole check does
 _LARGEST_KEPT = 1024  # elements
@@ -49,7 +48,7 @@ def _load(source: Source, skeleton: onnx.ModelProto) -> None:
         is_whole = len(skeleton.graph.initializer) == len(source.model.graph.initializer)
         if is_whole or (source.path is None and contents_of(source.model).external):
             raise
-        with whole_session(source, Runtime()):  # an operator may need its weight to be constant
+        with Runtime().open(source):  # an operator may need its weight to be constant
             pass
 
 

@@ -20,8 +20,7 @@ class Shrinker:
         self._candidates, self._fails, self._runs = candidates, fails, runs
         self._feeds: Feeds = {}
 
-    def shrink(self, feeds: Feeds) -> None:
-        """The last input for which `fails` held is the mildest."""
+    def shrink(self, feeds: Feeds) -> Feeds:
         self._feeds = feeds
         names = [name for name, v in feeds.items() if self._candidates.is_continuous(name, v)]
         self._scale({name: np.ones(feeds[name].shape, bool) for name in names})
@@ -36,6 +35,7 @@ class Shrinker:
         for digits in (2, 3):
             if self._accepts({name: _rounded_up(self._wide(name), digits) for name in names}):
                 break
+        return self._feeds
 
     def _wide(self, name: str) -> Array:
         return np.array(self._feeds[name], np.float64)

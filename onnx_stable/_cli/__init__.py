@@ -19,17 +19,22 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import NoReturn
 
+from onnx_stable._cli import options
 from onnx_stable._report import terminal
 
 _COMMANDS = {
     "rewrite": "replace numerically naive subgraphs with stable ones",
     "check": "find naive subgraphs and other numerical hazards, and change nothing",
+    "diff": "find where two runs part, and which of them is wrong",
+    "repair": "measure where a model goes wrong on a runtime, and cure it",
     "verify": "judge a rewritten model and its original against arbitrary precision",
-    "half": "convert a model to float16, repair its ranges, and judge the result",
+    "half": "convert a model to half precision, repair its ranges, and judge the result",
     "rules": "list the rules, and where each naive form breaks",
-    "info": "show versions, the custom-op library and the execution providers",
+    "info": "show versions, the custom-op library and the runtimes",
 }
-_EXIT_STATUS = "exit status: 0 fine, 1 findings or a failed verification, 2 bad usage or bad input"
+_EXIT_STATUS = (
+    "exit status: 0 fine, 1 findings or a result that did not pass, 2 bad usage or bad input"
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -86,7 +91,7 @@ def _dispatch(arguments: list[str]) -> int:
             module = import_module(f"{__name__}.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
-    args = parser.parse_args(arguments)
+    args = parser.parse_args([*options.spread(arguments)])
     if args.version:
         print(f"onnx-stable {terminal.version_of('onnx-stable')}")
         return 0

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import argparse
 import os
+from pathlib import Path
 
-from onnx_stable import _half, _report
+from onnx_stable import _report
+from onnx_stable._cli import options
 from onnx_stable._errors import InputError
-from onnx_stable._report import documents, half_text, terminal
+from onnx_stable._report import documents, terminal
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,61 +18,61 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "onnxruntime. Exit status: 0 written, 1 too inaccurate and nothing written, 2 bad usage or "
         "bad input."
     )
-    parser.add_argument("model", metavar="MODEL", help="float32, or float16 that overflows")
-    parser.add_argument("-o", "--output", metavar="OUT", required=True, help="the file to write")
-    parser.add_argument(
-        "--inputs",
-        metavar="SAMPLES",
-        action="append",
-        required=True,
-        help="an .npz, .npy or JSON file, a folder of those, or test_data_set_N; may be repeated",
-    )
-    parser.add_argument(
-        "--max-error",
-        metavar="E",
-        type=float,
-        default=_half.MAX_ERROR,
-        help="the relative error that any output may have on any sample (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--report", metavar="FILE.html", help="also write one page, with range against depth"
-    )
-    parser.add_argument("--json", action="store_true", help="print the result as one JSON document")
+    meaning = "float32, or float16 that overflows; or a folder of those"
+    parser.add_argument("models", nargs="+", metavar="MODEL", help=meaning)
+    options.add_outputs(parser)
+    options.add_inputs(parser, "judge on these, and not on generated ones")
+    parser.add_argument("--to", choices=("float16", "bfloat16"), default="float16", help="the type")
+    options.add_list(parser, "--io", "NAME", "an input or output, or a glob, that gets it too")
+    options.add_list(parser, "--keep", "NODE", "a node, or a glob, that stays float32")
+    options.add_judging(parser, "0.01 of its column's spread in float16")
+    options.add_reports(parser, "range against depth")
 
 
 def run(args: argparse.Namespace) -> int:
-    _require_apart(args)
-    with terminal.progress():
-        result = _half.half(args.model, args.inputs, max_error=args.max_error)
-    if result.passed:
-        with terminal.progress(in_bytes=True):
-            result.save(args.output)
-    output = args.output if result.passed else None
+    from onnx_stable import _api
+    from onnx_stable._report import sections
+
+    if args.output is not None and os.path.isdir(args.output):
+        raise InputError(f"{args.output} is a folder; name the output file, or use --output-dir")
+    models = [path for each in args.models for path in _inside(each, args)]
+    jobs, status, pages = options.targets(args, models), 0, []
+    listed: list[dict[str, object]] = []
+    if args.report is not None:
+        keep = [*options.files_of(*models), *options.sample_files(args), *(job[1] for job in jobs)]
+        _report.require_page(args.report, keep)
+    for model, target in jobs:
+        try:
+            with terminal.progress():
+                result = _api.half(model, **options.chosen(args, "inputs max_error to io keep on"))
+            if result.passed:
+                with terminal.progress(in_bytes=True):
+                    result.save(target)
+        except Exception as failure:  # one bad model must not stop the rest
+            if args.output is not None:
+                raise
+            message, status = terminal.failed(model, failure), 2
+            listed.append({"model": model, "output": None, "passed": False, "failure": message})
+            continue
+        output, status = target if result.passed else None, max(status, int(not result.passed))
+        ends = {"model": model, "output": output, "passed": result.passed}
+        listed.append(
+            ends | documents.record(result) | {"least_headroom": result.least_headroom(10)}
+        )
+        if args.report is not None:
+            pages.append(sections.converted(model, output, result, is_brief=False))
+        if not args.json:
+            terminal.show(sections.converted(model, output, result, is_brief=True))
+        for warning in result.warnings:
+            terminal.warning(f"{model}: {warning}")
+        if not result.passed:
+            terminal.error(f"{result.failure}; {target} was not written")
     if args.json:
-        documents.print_json("half", half_text.document(args.model, output, result))
-    else:
-        half_text.show(args.model, output, result)
-    for warning in result.warnings:
-        terminal.warning(f"{args.model}: {warning}")
-    if not result.passed:
-        terminal.error(f"{result.failure}; {args.output} was not written")
-    if args.report is not None:
-        from onnx_stable._report import half_page
-
-        half_page.write(args.report, args.model, output, result)
-    return 0 if result.passed else 1
+        documents.print_json("half", {"models": listed} if args.output is None else listed[0])
+    _report.write_page(args.report, "half", pages)
+    return status
 
 
-def _require_apart(args: argparse.Namespace) -> None:
-    """Fail before the work on what would fail after it."""
-    from onnx_stable import _files
-    from onnx_stable._files.samples import files_of
-
-    if os.path.isdir(args.output):
-        raise InputError(f"{args.output} is a folder; name the output file")
-    if args.report is not None:
-        if os.path.realpath(args.report) == os.path.realpath(args.output):
-            raise InputError(f"--report would overwrite {args.output}; choose another name")
-        data = _files.open_model(args.model).data
-        weights = [str(blob.path) for blob in data.files.values()] if data else []
-        _report.require(args.report, [args.model, args.output, *weights, *files_of(args.inputs)])
+def _inside(model: str, args: argparse.Namespace) -> list[str]:
+    is_folder = os.path.isdir(model) and args.output is None
+    return sorted(map(str, Path(model).glob("*.onnx") if is_folder else ())) or [model]

@@ -7,6 +7,7 @@ import platform
 from typing import Any
 
 from onnx_stable._errors import InputError
+from onnx_stable._records import RUNTIMES
 from onnx_stable._report import documents
 from onnx_stable._report.terminal import line, version_of
 
@@ -30,6 +31,7 @@ def run(args: argparse.Namespace) -> int:
         "onnx": f"{facts['onnx']} (opsets up to {facts['newest_opset']})",
         "onnxruntime": facts["onnxruntime"] or problems["onnxruntime"],
         "providers": ", ".join(facts["providers"]),
+        "runtimes": ", ".join(facts["runtimes"]),
         "library": facts["library"] or problems["library"],
         "problem": facts["library"] and problems.get("library"),
         **{key.replace("_", " "): facts[key] for key in _BUILD},
@@ -46,6 +48,7 @@ def _facts() -> dict[str, Any]:
     import onnx
 
     from onnx_stable import _native
+    from onnx_stable._run.runtime import is_installed
 
     problems, runtime, build = {}, None, _native.build_info()
     try:
@@ -62,6 +65,7 @@ def _facts() -> dict[str, Any]:
         "newest_opset": onnx.defs.onnx_opset_version(),
         "onnxruntime": runtime.__version__ if runtime else None,
         "providers": runtime.get_available_providers() if runtime else [],
+        "runtimes": list(filter(is_installed, RUNTIMES)) if runtime else [],
         **{key: build.get(key) for key in ("library", *_BUILD)},
         "problems": problems,
     }

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import argparse
-import os
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onnx_stable._cli import options
 from onnx_stable._errors import InputError
-from onnx_stable._records import Site, Skipped
-from onnx_stable._report import documents, terminal, text
-from onnx_stable._report.terminal import count, line
+from onnx_stable._records import Site, Skipped, count, some_of
+from onnx_stable._report import documents, terminal
+from onnx_stable._report.terminal import line
 
 if TYPE_CHECKING:
-    from onnx_stable._verify.results import Verification
+    from onnx_stable._verify.verification import Verification
 
 _EXIT_STATUS = {"rewritten": 0, "unchanged": 0, "partial": 1, "unverified": 1, "error": 2}
 
@@ -28,9 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "usage or bad input."
     )
     parser.add_argument("models", nargs="+", metavar="MODEL", help="an ONNX file, binary or text")
-    where = parser.add_mutually_exclusive_group(required=True)
-    where.add_argument("-o", "--output", metavar="OUT", help="the file to write; may be MODEL")
-    where.add_argument("--output-dir", metavar="DIR", help="write each model here, by its own name")
+    options.add_outputs(parser)
     parser.add_argument(
         "--mode",
         choices=("standard", "custom"),
@@ -44,11 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             option, action="extend", type=_rule_names, default=[], metavar="RULE", help=meaning
         )
-    for option, meaning in {
-        "--only": "rewrite only this site: its output's name, or a glob; may be repeated",
-        "--skip": "leave this site alone, named likewise; may be repeated",
-    }.items():
-        parser.add_argument(option, action="append", default=[], metavar="SITE", help=meaning)
+    meaning = "rewrite only this site: its output's name, or a glob"
+    options.add_list(parser, "--only", "SITE", meaning)
+    options.add_list(parser, "--skip", "SITE", "leave this site alone, named likewise")
     parser.add_argument(
         "--no-control-flow",
         action="store_true",
@@ -66,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="verify, write the sites that pass, and exit with 1 if any was left",
     )
-    parser.add_argument("--json", action="store_true", help="print the report as one JSON document")
+    options.add_reports(parser)
 
 
 def _rule_names(listed: str) -> list[str]:
@@ -94,16 +88,13 @@ class _Job:
 
 
 def run(args: argparse.Namespace) -> int:
-    jobs = list(_plan(args))
-    _require_usable(args, jobs)
+    jobs = [_Job(*each) for each in options.targets(args, args.models)]
+    _require_usable(args)
     for job in jobs:
         try:
             _process(job, args)
         except Exception as failure:  # one bad model must not stop the rest
-            job.error = terminal.describe(failure)
-            if job.model not in job.error and str(Path(job.model)) not in job.error:
-                job.error = f"{job.model}: {job.error}"
-            terminal.error(job.error)
+            job.error = terminal.failed(job.model, failure)
             continue
         if not args.json:
             _show(job)
@@ -124,30 +115,7 @@ def run(args: argparse.Namespace) -> int:
     return max(_EXIT_STATUS[job.status] for job in jobs)
 
 
-def _plan(args: argparse.Namespace) -> Iterator[_Job]:
-    if args.output is not None:
-        if len(args.models) > 1:
-            raise InputError(f"-o takes one model, not {len(args.models)}; use --output-dir")
-        yield _Job(args.models[0], args.output)
-        return
-    if not args.output_dir or os.path.isfile(args.output_dir):
-        raise InputError(f"--output-dir {args.output_dir!r} is not a folder; use -o for one file")
-    claimed: dict[str, str] = {}
-    for model in args.models:
-        target = os.path.join(args.output_dir, Path(model).name)
-        key = os.path.normcase(target)
-        if key not in claimed or not os.path.exists(model):
-            yield _Job(model, target)
-        elif os.path.abspath(claimed[key]) != os.path.abspath(model):
-            raise InputError(
-                f"{claimed[key]} and {model} would both be written to {target}; "
-                "rewrite them in separate runs"
-            )
-        if os.path.exists(model):
-            claimed[key] = model
-
-
-def _require_usable(args: argparse.Namespace, jobs: list[_Job]) -> None:
+def _require_usable(args: argparse.Namespace) -> None:
     """Fail once, before any model, on what would fail for each."""
     from onnx import GraphProto, helper
 
@@ -156,9 +124,6 @@ def _require_usable(args: argparse.Namespace, jobs: list[_Job]) -> None:
     _api.rewrite(helper.make_model(GraphProto()), args.mode, args.enable, args.disable)
     if args.inputs and not (args.verify or args.keep_verified):
         raise InputError("--inputs belongs to a verification; add --verify")
-    for sample in options.sample_files(args):
-        if any(os.path.realpath(sample) == os.path.realpath(job.target) for job in jobs):
-            raise InputError(f"the output would overwrite {sample}; choose another name")
     if args.verify or args.keep_verified:
         from onnx_stable import _native
 
@@ -168,19 +133,9 @@ def _require_usable(args: argparse.Namespace, jobs: list[_Job]) -> None:
 def _process(job: _Job, args: argparse.Namespace) -> None:
     from onnx_stable import _api
 
+    names = "mode enable disable verify inputs keep_verified only skip no_control_flow"
     with terminal.progress():
-        result = _api.rewrite(
-            job.model,
-            args.mode,
-            args.enable,
-            args.disable,
-            verify=args.verify,
-            inputs=args.inputs,
-            keep_verified=args.keep_verified,
-            only=args.only,
-            skip=args.skip,
-            no_control_flow=args.no_control_flow,
-        )
+        result = _api.rewrite(job.model, **options.chosen(args, names))
     job.sites, job.skipped, job.warnings = result.sites, result.skipped, result.warnings
     job.verification = result.verification
     if not _api.is_writable(result):
@@ -195,15 +150,18 @@ def _process(job: _Job, args: argparse.Namespace) -> None:
 
 
 def _show(job: _Job) -> None:
-    text.sites(job.model, job.sites, job.skipped)
+    from onnx_stable._report import sections
+
+    terminal.show(sections.rewritten(job.model, job.sites, job.skipped))
     if job.verification is not None:
-        text.verification(job.verification)
+        from onnx_stable._report import verdicts
+
+        terminal.show(verdicts.verification(job.verification, job.target), "  ")
     if job.is_written:
         line("  output: ", (job.target, "bold"))
         for verb, files in {"copied": job.data_written, "shared": job.data_shared}.items():
             if files:
-                more = f" and {count(len(files) - 3, 'more file')}" if len(files) > 3 else ""
-                line(f"  weights, {verb}: {', '.join(map(str, files[:3]))}{more}")
+                line(f"  weights, {verb}: {some_of(files)}")
 
 
 def _sum_up(jobs: list[_Job], totals: dict[str, int]) -> None:
@@ -225,8 +183,8 @@ def _to_json(job: _Job) -> dict[str, object]:
         "output": job.target if job.is_written else None,
         "status": job.status,
         "error": job.error,
-        "sites": [asdict(site) for site in job.sites],
-        "skipped": [asdict(skipped) for skipped in job.skipped],
+        "sites": job.sites,
+        "skipped": job.skipped,
         "warnings": job.warnings,
         "data_written": job.data_written,
         "data_shared": job.data_shared,

@@ -6,8 +6,7 @@ import argparse
 
 from onnx_stable import _report
 from onnx_stable._cli import options
-from onnx_stable._report import documents, terminal, text
-from onnx_stable._report.terminal import line
+from onnx_stable._report import documents, terminal
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,32 +19,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("rewritten", metavar="REWRITTEN", help="the model after it")
     options.add_inputs(parser, "the result has to be finite on these")
     options.add_expected(parser)
-    options.add_range(parser, "drive the sites only with what this input or value can lead to")
+    meaning = "drive the sites only with what this input or value can lead to"
+    options.add_list(parser, "--range", "NAME=LO:HI", meaning)
     parser.add_argument(
         "--provider", choices=("cpu", "cuda"), default="cpu", help="where to run (default: cpu)"
     )
-    parser.add_argument(
-        "--report", metavar="FILE.html", help="also write one page with graphs and error plots"
-    )
-    parser.add_argument("--json", action="store_true", help="print the result as one JSON document")
+    options.add_reports(parser, "graphs and error plots")
 
 
 def run(args: argparse.Namespace) -> int:
     from onnx_stable import _api
+    from onnx_stable._report import verdicts
 
     if args.report is not None:
-        _report.require(
-            args.report, keep=[args.original, args.rewritten, *options.sample_files(args)]
-        )
-    settings = {name: getattr(args, name) for name in ("inputs", "expected", "range", "provider")}
+        keep = [*options.files_of(args.original, args.rewritten), *options.sample_files(args)]
+        _report.require_page(args.report, keep)
+    names = options.chosen(args, "original rewritten")
     with terminal.progress():
-        result = _api.verify(args.original, args.rewritten, **settings)
+        result = _api.verify(**names, **options.chosen(args, "inputs expected range provider"))
+    section = verdicts.verification(result, f"{args.rewritten} against {args.original}")
     if args.json:
-        names = {"original": args.original, "rewritten": args.rewritten}
-        documents.print_json("verify", {**names, **documents.verification(result)})
+        documents.print_json("verify", names | documents.verification(result))
     else:
-        line((args.rewritten, "bold"), " against ", (args.original, "bold"))
-        text.verification(result)
-    if args.report is not None:
-        _report.write_verification(args.report, args.original, args.rewritten, result)
+        terminal.show(section)
+    _report.write_page(args.report, "verify", [section])
     return 0 if result.passed else 1

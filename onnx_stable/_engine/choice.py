@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from onnx_stable._errors import InputError
+from onnx_stable._records import some_of
 
 Place = tuple[str, str]  # a site's scope and output
 _MOST_LISTED = 5
@@ -66,10 +67,24 @@ def _patterns(given: Iterable[str]) -> tuple[str, ...]:
     patterns = (given,) if isinstance(given, str) or not isinstance(given, Iterable) else (*given,)
     for pattern in patterns:
         if not isinstance(pattern, str):
-            raise InputError(f"a site is named by a string, not by {type(pattern).__name__}")
+            raise InputError(
+                f"a site, a node or a value is named by a string, not by {type(pattern).__name__}"
+            )
     return tuple(map(str, patterns))
 
 
 def _matches(name: str, pattern: str) -> bool:
     """A name may itself hold a bracket or a star."""
     return name == pattern or fnmatchcase(str(name), pattern)
+
+
+def matching(globs: Iterable[str], names: Sequence[str], option: str, noun: str) -> set[str]:
+    """The names that an option's globs choose. One that chooses none is a mistake."""
+    found: set[str] = set()
+    for glob in _patterns(globs):
+        if not (own := {name for name in names if _matches(name, glob)}):
+            raise InputError(
+                f"{option} {glob!r} names no {noun}; the model has {some_of(names, 5)}"
+            )
+        found |= own
+    return found

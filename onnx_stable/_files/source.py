@@ -39,6 +39,15 @@ class Source:
     data: DataFiles | None = None
     is_edited: bool = False  # the model is no longer what the file holds
 
+    @property
+    def name(self) -> str:
+        return str(self.path or "the model")
+
+    @property
+    def files(self) -> list[str]:
+        blobs = self.data.files.values() if self.data else ()
+        return [str(path) for path in (self.path, *(blob.path for blob in blobs)) if path]
+
     def edited(self, model: ModelProto) -> Source:
         """An edit of this model, with the same weights behind it."""
         return self if model is self.model else replace(self, model=model, is_edited=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,7 +11,7 @@ import ml_dtypes
 import numpy as np
 from onnx import helper
 
-from onnx_stable._graph.values import Array
+from onnx_stable._graph.values import Array, Value
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,26 @@ def format_of(dtype: int) -> Format | None:
     return _BY_NUMBER.get(dtype)
 
 
+def coarsest(dtypes: Iterable[int]) -> Format:
+    """The least accurate of these types."""
+    return max(filter(None, map(format_of, dtypes)), key=lambda f: f.tolerance, default=SINGLE)
+
+
 def is_floating(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype in FORMATS
+
+
+def retyped(value: Any, dtype: Any) -> Any:
+    """Whatever is floating, in this type."""
+    if isinstance(value, list):
+        return [retyped(item, dtype) for item in value]
+    with np.errstate(over="ignore"):
+        return value.astype(dtype, copy=False) if is_floating(value) else value
+
+
+def as_stored(value: Value, array: Any) -> Any:
+    """Rounded to the type that the model gives the value."""
+    return retyped(array, (format_of(value.dtype) or SINGLE).dtype)
 
 
 def largest(dtype: int) -> float:

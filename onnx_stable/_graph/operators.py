@@ -126,7 +126,7 @@ _ROWS = {
     "com.microsoft::MatMulNBits com.microsoft::FusedGemm com.microsoft::FusedConv": Op(
         sums=True, is_heavy=True
     ),
-    "GRU LSTM RNN": Op(sums=True, is_heavy=True),
+    "GRU LSTM RNN": Op(sums=True, is_heavy=True, inside=Inside.RUNNING),
     "Attention com.microsoft::Attention com.microsoft::MultiHeadAttention "
     "com.microsoft::GroupQueryAttention": Op(sums=True, is_heavy=True, inside=Inside.SCORES),
     "DFT STFT": Op(sums=True, is_heavy=True, narrow_inputs=0),
@@ -146,7 +146,8 @@ _ROWS = {
     "SoftmaxCrossEntropyLoss": Op(sums=True, inside=Inside.SUM),
     "QuantizeLinear DynamicQuantizeLinear": Op(decides=True, narrow_inputs=0),
     "QLinearConv QLinearMatMul": Op(decides=True, is_heavy=True, narrow_inputs=0),
-    "DequantizeLinear Range": Op(narrow_inputs=0),
+    "DequantizeLinear": Op(),
+    "Range": Op(narrow_inputs=0),
     "If Loop Scan": Op(Layout.CONTROL, narrow_inputs=0),
 }
 OPS = {name: op for names, op in _ROWS.items() for name in names.split()}
@@ -175,3 +176,7 @@ EXPONENTIAL = family(lambda op: op.is_exponential)
 MULTIPLYING = family(lambda op: op.multiplies)
 LEFTOVERS = family(lambda op: op.is_leftover)
 CASTING = frozenset(["Cast", "CastLike"])
+
+
+def is_quantised(op: str) -> bool:
+    return any(word in op for word in ("uantize", "QLinear", "QGemm", "Integer", "NBits"))

@@ -11,7 +11,6 @@ import onnx
 from onnx import helper, numpy_helper
 
 from onnx_stable._graph import walks
-from onnx_stable._graph.formats import SINGLE
 from onnx_stable._graph.graph import Graph
 from onnx_stable._graph.protos import all_nodes
 from onnx_stable._graph.values import Node, Value

@@ -3,48 +3,36 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from onnx_stable._errors import InputError
+from onnx_stable._report.tree import Section
 
-if TYPE_CHECKING:
-    from onnx_stable._check.findings import Report
-    from onnx_stable._verify.results import Verification
+Page = str | os.PathLike[str]
 
 
-def require(path: str, keep: Iterable[str | None]) -> None:
+def require_page(path: Page | None, keep: Iterable[str]) -> None:
     """Fail before the work on what would fail after it."""
-    target = Path(path)
-    if target.is_dir() or not target.absolute().parent.is_dir():
-        raise InputError(f"--report {path!r} must name a file in a folder that exists")
-    for other in filter(None, keep):
-        if target.exists() and os.path.exists(other) and target.samefile(other):
-            raise InputError(f"--report would overwrite {other}; choose another name")
+    from onnx_stable._files.samples import require_apart
+
+    if path is None:
+        return
+    if Path(path).is_dir() or not Path(path).absolute().parent.is_dir():
+        raise InputError(f"--report {str(path)!r} must name a file in a folder that exists")
+    require_apart(path, keep, "--report")
     if not find_spec("matplotlib"):
         raise InputError('--report needs matplotlib: install the extra with pip install ".[plot]"')
 
 
-def write_verification(path: str, original: str, rewritten: str, result: Verification) -> None:
-    from onnx_stable._report import page
+def write_page(path: Page | None, command: str, sections: Iterable[Section]) -> None:
+    if path is None:
+        return
+    from onnx_stable._report.html_page import page
 
-    _write(path, page.verification_page(original, rewritten, result))
-
-
-def write_check(
-    path: str,
-    results: Mapping[str, Report | str],
-    previews: Mapping[str, Verification | str | None],
-) -> None:
-    from onnx_stable._report import page
-
-    _write(path, page.check_page(results, previews))
-
-
-def _write(path: str, text: str) -> None:
+    content = page(f"onnx-stable {command}", sections)
     try:
-        Path(path).write_text(text, encoding="utf-8", errors="backslashreplace")
+        Path(path).write_text(content, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None

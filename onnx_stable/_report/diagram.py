@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import html
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from onnx_stable._report.markup import text
-from onnx_stable._verify.results import Node
+from onnx_stable._report.terminal import escape
+from onnx_stable._verify.verification import DrawnNode
 
 MOST_NODES = 150
 _LONGEST_LABEL = 24
@@ -34,7 +35,11 @@ class _Box:
         return len(self.shown) * _LETTER + 14 if self.shown else 0
 
 
-def diagram(nodes: Sequence[Node], output: str) -> str:
+def text(value: object) -> str:
+    return html.escape(escape(value))
+
+
+def diagram(nodes: Sequence[DrawnNode], output: str) -> str:
     if len(nodes) > MOST_NODES:
         return f"<p>{len(nodes):,} nodes, too many to draw.</p>"
     rows = _in_rows(_boxes(nodes, output))
@@ -51,7 +56,7 @@ def diagram(nodes: Sequence[Node], output: str) -> str:
     )
 
 
-def _boxes(nodes: Sequence[Node], output: str) -> list[_Box]:
+def _boxes(nodes: Sequence[DrawnNode], output: str) -> list[_Box]:
     """In an order in which each box follows its sources. A number is drawn wherever it is used."""
     boxes: list[_Box] = []
     makers: dict[str, _Box] = {}

@@ -1,16 +1,16 @@
-"""The documents of `--json`."""
+"""The documents of `--json`. Each record gives the fields that its `repr` shows."""
 
 from __future__ import annotations
 
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, replace
-from typing import TYPE_CHECKING
+from dataclasses import fields, is_dataclass
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from onnx_stable._check.findings import Finding, Report
-    from onnx_stable._verify.results import SiteResult, Verification
+    from onnx_stable._check.findings import Report
+    from onnx_stable._verify.verification import Verification
 
 SCHEMA_VERSION = 1
 _MOST_LISTED = 1024  # elements
@@ -19,55 +19,46 @@ _MOST_LISTED = 1024  # elements
 def print_json(command: str, body: Mapping[str, object]) -> None:
     """The one document of `--json`. Infinities and NaN, which JSON lacks, become strings."""
     document = {"schema_version": SCHEMA_VERSION, "command": command, **body}
-    print(json.dumps(_finite(document), indent=2, allow_nan=False, default=str))
+    print(json.dumps(_plain(document), indent=2, allow_nan=False, default=str))
 
 
-def _finite(value: object) -> object:
+def record(value: Any) -> dict[str, object]:
+    found = {each.name: getattr(value, each.name) for each in fields(value) if each.repr}
+    if isinstance(arrays := getattr(value, "inputs", None), Mapping):
+        size = sum(getattr(each, "size", math.inf) for each in arrays.values())
+        is_small = arrays and size <= _MOST_LISTED  # a large one is only ever written to a file
+        found["inputs"] = (
+            {name: each.tolist() for name, each in arrays.items()} if is_small else None
+        )
+    return found
+
+
+def _plain(value: object) -> object:
     if isinstance(value, float):
         return value if value - value == 0 else str(value)
     if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return value
+        return [_plain(item) for item in value]
+    return _plain(record(value)) if is_dataclass(value) else value
 
 
 def verification(result: Verification) -> dict[str, object]:
-    return {
-        "passed": result.passed,
-        "provider": result.provider,
-        "sites": [_site(site) for site in result.sites],
-        "model": {key: item for key, item in asdict(result.model).items() if key != "worsened"},
-    }
-
-
-def _site(site: SiteResult) -> dict[str, object]:
-    judgement = asdict(replace(site.judgement, curve=None))
-    del judgement["curve"], judgement["differs_plainly"]
-    return {
-        "rule": site.rule or None,
-        "occurrences": [asdict(occurrence) for occurrence in site.occurrences],
-        "formula_before": site.before,
-        "formula_after": site.after,
-        **judgement,
-    }
+    sites = [
+        {
+            "rule": site.rule or None,
+            "occurrences": site.occurrences,
+            "formula_before": site.before,
+            "formula_after": site.after,
+            **record(site.judgement),
+        }
+        for site in result.sites
+    ]
+    return {"passed": result.passed, **record(result), "sites": sites}
 
 
 def checked(model: str, result: Report | str) -> dict[str, object]:
     if isinstance(result, str):
         return {"model": model, "passed": False, "error": result, "findings": [], "notes": []}
-    return {
-        "model": model,
-        "passed": result.passed,
-        "error": None,
-        "findings": [_finding(finding) for finding in result.findings],
-        "notes": result.notes,
-    }
-
-
-def _finding(finding: Finding) -> dict[str, object]:
-    """A found input is spelled out while it is small; `--save-inputs` writes any."""
-    arrays = finding.inputs or {}
-    is_small = arrays and sum(getattr(v, "size", math.inf) for v in arrays.values()) <= _MOST_LISTED
-    listed = {name: value.tolist() for name, value in arrays.items()} if is_small else None
-    return asdict(replace(finding, inputs=None)) | {"inputs": listed}
+    found = {"findings": result.findings, "notes": result.notes}
+    return {"model": model, "passed": result.passed, "error": None, **found}

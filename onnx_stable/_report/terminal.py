@@ -7,16 +7,19 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from onnx_stable._errors import InputError
 from onnx_stable._progress import listener
+from onnx_stable._report.tree import Section, Table, tone
 
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.progress import Progress
 
 PROGRESS_DELAY = 0.3  # seconds; quick work shows no bar
+_STYLES = {"good": "green", "warn": "yellow", "plain": "dim", "bad": "bold red"}
 
 
 def escape(text: object) -> str:
@@ -53,6 +56,28 @@ def line(*parts: str | tuple[str, str], stderr: bool = False) -> None:
         stream.write(escape("".join([p if isinstance(p, str) else p[0] for p in parts])) + "\n")
 
 
+def show(section: Section, indent: str = "") -> None:
+    marks = ((f"{mark} ", _STYLES[tone(mark)]) for mark in section.marks)
+    line(indent, *marks, (section.title, "bold" if section.facts or section.parts else ""))
+    facts = [(label, text) for label, text in section.facts if text]
+    width = max([6, *(len(label) for label, _ in facts)]) + 2
+    for label, text in facts:
+        line((f"{indent}  {label:<{width}}", "dim"), text)
+    for part in section.parts:
+        if isinstance(part, Section):
+            show(part, indent + "  ")
+        elif isinstance(part, Table):
+            _show_table(part, indent + "  ")
+
+
+def _show_table(table: Table, indent: str) -> None:
+    rows = [list(map(escape, row)) for row in (table.header, *table.rows)]
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    for at, (name, *cells) in enumerate(rows):
+        text = "  ".join([name.ljust(first), *map(str.rjust, cells, widths)])
+        line(indent, (text, "" if at else "dim"))
+
+
 def error(message: object) -> None:
     sys.stdout.flush()  # keeps the order where both streams go to one log
     line(("error: ", "bold red"), str(message), stderr=True)
@@ -75,8 +100,13 @@ def describe(failure: Exception) -> str:
     )
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def failed(model: str, failure: Exception) -> str:
+    """Print and return the error of one model among several."""
+    message = describe(failure)
+    if model not in message and str(Path(model)) not in message:
+        message = f"{model}: {message}"
+    error(message)
+    return message
 
 
 def version_of(distribution: str) -> str | None:

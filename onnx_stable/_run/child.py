@@ -1,4 +1,4 @@
-"""Keeps onnxruntime in one long-lived child process, so that a crash or a hang is only a result."""
+"""Keeps each runtime in a long-lived child process, so that a crash or a hang is only a result."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _OUT_OF_MEMORY = re.compile("bad_alloc|Failed to allocate|Unable to allocate|Mem
 
 
 class Crashed(RunError):
-    """onnxruntime took its process down."""
+    """The runtime took its process down."""
 
 
 class OverLimit(RunError):
@@ -67,10 +67,10 @@ def _default_memory() -> float:
 class Child:
     """Has the methods of `serving.Sessions` called in another process."""
 
-    def __init__(self, limits: Limits) -> None:
-        self.limits, self.parent = limits, os.getpid()
+    def __init__(self, package: str, limits: Limits) -> None:
+        self.package, self.limits, self.parent = package, limits, os.getpid()
         self.dropped: list[int] = []  # sessions to free with the next call
-        settings = [str(limits.seconds), str(int(limits.gibibytes * _GIB))]
+        settings = [package, str(limits.seconds), str(int(limits.gibibytes * _GIB))]
         self._process = subprocess.Popen(
             [sys.executable, "-P", serving.__file__, *settings, *map(str, sys.path)],
             stdin=subprocess.PIPE,
@@ -121,7 +121,7 @@ class Child:
         if status == 1:  # Python's own exit: it had no room for the request
             return self._out_of_memory()
         names = {-each.value: each.name for each in signal.Signals}
-        return Crashed(f"onnxruntime crashed with {names.get(status, f'status {status}')}")
+        return Crashed(f"{self.package} crashed with {names.get(status, f'status {status}')}")
 
     def _out_of_memory(self) -> OverLimit:
         return OverLimit(
@@ -138,23 +138,24 @@ def _widen(*pipes: Any) -> None:
             fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
 
 
-_running: list[Child] = []  # one at most
+_running: dict[str, Child] = {}
 _starting = threading.Lock()
 
 
 def free_dropped() -> None:
     """Now, and not with the next call: Windows cannot delete a file that a session has mapped."""
-    for running in _running:
+    for running in _running.values():
         if running.dropped and running.is_usable:
             running.call("__len__")
 
 
-def child() -> Child:
+def child(package: str) -> Child:
     """It is started anew after a crash, a fork or a change of limits."""
     limits = Limits.in_force()
     with _starting:
-        if _running and not (_running[0].is_usable and _running[0].limits == limits):
-            _running.pop().stop()
-        if not _running:
-            _running.append(Child(limits))
-        return _running[0]
+        known = _running.get(package)
+        if not (known and known.is_usable and known.limits == limits):
+            if known:
+                known.stop()
+            known = _running[package] = Child(package, limits)
+        return known

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,12 @@ import onnx
 from onnx import helper
 
 from onnx_stable._errors import InputError
-from onnx_stable._files.samples import Arrays, Entry, Role, Sample, entries
+from onnx_stable._files.samples import Arrays, Entry, Listing, Role, Sample
 from onnx_stable._graph.formats import BRAIN_FLOAT, DOUBLE, FORMATS
 from onnx_stable._graph.graph import Graph
 from onnx_stable._graph.values import Array
+from onnx_stable._records import some_of
+from onnx_stable._run.interpreter import Feeds
 
 Inputs = Sample | Iterable[Sample]
 
@@ -37,41 +39,63 @@ def describe(value: onnx.ValueInfoProto) -> str:
     return f"{dtype_of(value)} {shape}" if dimensions is None else f"{dtype_of(value)}[{shape}]"
 
 
-class Samples(Sequence[dict[str, Any]]):
+class Samples(Sequence[Feeds]):
     """Arrays by name, for each sample. One is read and checked when it is asked for, and not kept.
 
     Anything amiss raises InputError with what the model expects. With the role "output" these are
     a model's true results: any may be left out, and each keeps its own precision.
     """
 
-    def __init__(self, given: Inputs, graph: Graph, role: Role = "input") -> None:
-        self._entries, self._role = entries(given, role), role
-        self.names = [entry.name for entry in self._entries]
+    def __init__(
+        self, given: Inputs, graph: Graph, role: Role = "input", optional: Container[str] = ()
+    ) -> None:
+        listing = Listing(given, role)
+        self._entries, self._role, self._optional = listing.entries, role, optional
+        self.names, self.files = [entry.name for entry in self._entries], listing.files
         self._listed = required(graph) if role == "input" else list(graph.model.graph.output)
-        optional = {value.name for value in graph.defaults if value.scope is graph.main}
-        extra = (v for v in graph.model.graph.input if v.name in optional and role == "input")
+        defaulted = {value.name for value in graph.defaults if value.scope is graph.main}
+        extra = (v for v in graph.model.graph.input if v.name in defaulted and role == "input")
         self._declared = {v.name: v for v in (*self._listed, *extra)}
+        self._skipped = listing.skipped
+        self._ignored: dict[str, None] = {}
+        self._blank: dict[str, None] = {}
 
     def __len__(self) -> int:
         return len(self._entries)
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def __iter__(self) -> Iterator[Feeds]:
         return map(self._checked, self._entries)
 
     def __getitem__(self, at: Any) -> Any:
         return self._checked(self._entries[operator.index(at)])
 
-    def _checked(self, entry: Entry) -> dict[str, Any]:
+    def items(self) -> Iterator[tuple[str, Feeds]]:
+        return zip(self.names, self, strict=True)
+
+    @property
+    def doubts(self) -> list[str]:
+        """Of the samples that have been read so far."""
+        found = {
+            "these files are no samples, and were skipped": self._skipped,
+            f"these arrays are no {self._role}s of the model, and were ignored": self._ignored,
+            "these samples are empty or all zeros, and so are no evidence": self._blank,
+        }
+        return [f"{words}: {some_of(names)}" for words, names in found.items() if names]
+
+    def _checked(self, entry: Entry) -> Feeds:
         arrays = entry.read()
         try:
             named = self._named(arrays)
-            return {name: self._fitted(name, value, entry) for name, value in named.items()}
+            feeds = {name: self._fitted(name, value, entry) for name, value in named.items()}
         except _Misfit as problem:
             listed = ", ".join(f"{value.name}: {describe(value)}" for value in self._listed)
             verb = "expects" if self._role == "input" else "gives"
             raise InputError(
                 f"{entry.name}: {problem}; the model {verb} {listed or 'no inputs'}"
             ) from None
+        if self._role == "input" and feeds and all(map(_is_blank, feeds.values())):
+            self._blank[entry.name] = None
+        return feeds
 
     def _named(self, arrays: Arrays) -> dict[str, Any]:
         role, names, named = self._role, [value.name for value in self._listed], {}
@@ -87,15 +111,20 @@ class Samples(Sequence[dict[str, Any]]):
             if isinstance(key, int) and key >= len(names):
                 raise _Misfit(f"the model has no {role} number {key}")
             name = names[key] if isinstance(key, int) else key
-            if name not in self._declared:
-                raise _Misfit(f"the model has no {role} named {name!r}")
             if name in named:
                 raise _Misfit(f"{name!r} is given twice")
             named[name] = value
-        missing = [name for name in names if name not in named]
-        if missing and (role == "input" or not named):
-            raise _Misfit(f"{missing[0]!r} is missing")
-        return named
+        unknown = [name for name in named if name not in self._declared]
+        missing = [name for name in names if name not in named and name not in self._optional]
+        # Beside a missing array, an unknown one is most likely that one, misspelt.
+        if missing and (role == "input" or unknown or not named):
+            raise _Misfit(
+                f"the model has no {role} named {unknown[0]!r}"
+                if unknown
+                else f"{missing[0]!r} is missing"
+            )
+        self._ignored |= dict.fromkeys(unknown)
+        return {name: value for name, value in named.items() if name not in unknown}
 
     def _fitted(self, name: str, value: Any, entry: Entry) -> Any:
         declared = self._declared[name]
@@ -105,6 +134,8 @@ class Samples(Sequence[dict[str, Any]]):
             return value
         try:
             array = np.asarray(value)
+        except InputError:
+            raise
         except (ValueError, TypeError, RuntimeError):
             raise _Misfit(f"{name!r} is not an array of one shape") from None
         wanted = dtype_of(declared)
@@ -116,6 +147,48 @@ class Samples(Sequence[dict[str, Any]]):
             if len(dimensions) != array.ndim or any(type(d) is int and d != n for d, n in pairs):
                 raise _Misfit(f"{name!r} has shape {list(array.shape)}")
         return array
+
+
+def paired(
+    graph: Graph, inputs: Inputs | None, expected: Inputs | None
+) -> tuple[Samples | None, Samples | None]:
+    """The samples, and the outputs that are expected for each."""
+    if inputs is None and expected is not None:
+        if required(graph):
+            raise InputError("--expected needs the --inputs from which those outputs came")
+        inputs = {}
+    samples = None if inputs is None else Samples(inputs, graph)
+    wanted = None if expected is None else Samples(expected, graph, "output")
+    if samples and wanted and len(samples) != len(wanted):
+        raise InputError(
+            f"--inputs gives {len(samples)} and --expected {len(wanted)}; give one set of outputs "
+            "for each sample, in the same order"
+        )
+    return samples, wanted
+
+
+def interface_changes(old: Graph, new: Graph) -> Iterator[str]:
+    """A dynamic size may have another name, and a tool may have inferred an output's."""
+    sides = {
+        "inputs": (required(old), required(new)),
+        "outputs": ([*old.model.graph.output], [*new.model.graph.output]),
+    }
+
+    def form(value: onnx.ValueInfoProto, kind: str) -> object:
+        tensor = value.type.tensor_type
+        sizes = kind == "inputs" and [dimension.dim_value for dimension in tensor.shape.dim]
+        return value.name, value.type.WhichOneof("value"), tensor.elem_type, sizes
+
+    for kind, (before, after) in sides.items():
+        if [form(each, kind) for each in before] != [form(each, kind) for each in after]:
+            were, are = ([f"{v.name}: {describe(v)}" for v in side] for side in (before, after))
+            lost, gained = [v for v in were if v not in are], [v for v in are if v not in were]
+            change = f"from {', '.join(lost) or 'none'} to {', '.join(gained) or 'none'}"
+            yield f"the {kind} changed {change if lost or gained else 'their order'}"
+
+
+def _is_blank(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype != object and not value.any()
 
 
 class _Misfit(Exception):

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from onnx_stable._graph.constants import contents
 from onnx_stable._graph.graph import Graph
 from onnx_stable._graph.operators import CONTROL_FLOW
 from onnx_stable._graph.values import Array, Node, Scope, Tensor, Value
 
 Values = dict[Value, Any]
+Feeds = Mapping[str, Any]
 
 
 class RunError(Exception):
@@ -23,18 +25,42 @@ class Endless(RunError):
     """A Loop may never end, which in a whole session nothing could interrupt."""
 
 
+class Schedule:
+    """Nodes of one graph in the order in which they run, and what each is the last to need."""
+
+    def __init__(self, steps: Sequence[Node], wanted: Sequence[Value]) -> None:
+        self.steps, self.wanted = steps, wanted
+        self.spent: list[list[Value]] = [[] for _ in steps]
+        scopes = {value.scope for step in steps for value in step.outputs}
+        last = {v: at for at, step in enumerate(steps) for v in (*step.outputs, *step.operands)}
+        for value in last.keys() - wanted:
+            if value.scope in scopes:
+                self.spent[last[value]].append(value)
+
+
+class Observer:
+    """Is told what happens in a run."""
+
+    def saw(self, value: Value, result: Any) -> None:
+        """For each input, each constant as it is loaded, and each computed value."""
+
+    def ran(self, step: Node, arguments: list[Any], results: Sequence[Any]) -> None:
+        """For each node but for control flow, whose bodies' nodes are told."""
+
+
 class Interpreter(ABC):
     most_iterations = 20_000
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self._last_reads: dict[Scope, list[list[Value]]] = {}
-
-    @abstractmethod
-    def constant(self, value: Value, tensor: Tensor) -> Any: ...
+        self._observers: Sequence[Observer] = ()
+        self._schedules: dict[Scope, Schedule] = {}
 
     @abstractmethod
     def apply(self, step: Node, arguments: list[Any]) -> Sequence[Any]: ...
+
+    def constant(self, value: Value, tensor: Tensor) -> Any:
+        return contents(value.graph, tensor)
 
     def stack(self, items: list[Any], axis: int) -> Any:
         return np.stack(items, axis)
@@ -42,37 +68,50 @@ class Interpreter(ABC):
     def unstack(self, value: Any, axis: int) -> list[Any]:
         return [np.asarray(item) for item in np.moveaxis(value, axis, 0)]
 
-    def bound(self, value: Value, result: Any) -> None:
-        """Called for each input and each computed value."""
-        return
-
     def passed_over(self, body: Scope, given: Sequence[Any], values: Values) -> None:
         """Called for the branch not taken, and for a loop that does not turn."""
         return
 
-    def run(self, feeds: Mapping[str, Any]) -> list[Any]:
-        main = self.graph.main
-        inputs = (main.values[value.name] for value in main.inputs)
-        return self.run_scope(main, [feeds.get(value.name) for value in inputs], {})
+    def run(self, feeds: Feeds, *observers: Observer) -> list[Any]:
+        return self.follow(self._schedule(self.graph.main), self.fed(feeds), *observers)
+
+    def fed(self, feeds: Feeds) -> Values:
+        values = self.graph.main.values
+        return {values[name]: result for name, result in feeds.items() if name in values}
+
+    def follow(self, schedule: Schedule, given: Values, *observers: Observer) -> list[Any]:
+        """Run any nodes, from these values."""
+        self._observers, values = observers, dict[Value, Any]()
+        for value, result in given.items():
+            self._bind(value, result, values)
+        return self._follow(schedule, values)
 
     def run_scope(self, scope: Scope, given: Sequence[Any], values: Values) -> list[Any]:
         for value, result in zip(scope.inputs, given, strict=False):
             if result is not None:
-                values[value] = result
-                self.bound(value, result)
-        for step, spent in zip(scope.steps, self._spent_after(scope), strict=True):
+                self._bind(value, result, values)
+        return self._follow(self._schedule(scope), values)
+
+    def _follow(self, schedule: Schedule, values: Values) -> list[Any]:
+        for step, spent in zip(schedule.steps, schedule.spent, strict=True):
             arguments = [self._read(value, values) for value in step.reads]
             if step.op in CONTROL_FLOW:
                 results = self._control(step, arguments, values)
             else:
                 results = self.apply(step, arguments)
+                for observer in self._observers:
+                    observer.ran(step, arguments, results)
             for value, result in zip(step.outputs, results, strict=False):
                 if value.name:
-                    values[value] = result
-                    self.bound(value, result)
+                    self._bind(value, result, values)
             for value in spent:
                 values.pop(value, None)
-        return [self._read(value, values) for value in scope.outputs]
+        return [self._read(value, values) for value in schedule.wanted]
+
+    def _bind(self, value: Value, result: Any, values: Values) -> None:
+        values[value] = result
+        for observer in self._observers:
+            observer.saw(value, result)
 
     def _read(self, value: Value, values: Values) -> Any:
         """Each constant is loaded when first read, so weights come and go."""
@@ -80,18 +119,13 @@ class Interpreter(ABC):
             tensor = value.tensor or self.graph.defaults.get(value)
             if tensor is None:
                 return None
-            values[value] = self.constant(value, tensor)
+            self._bind(value, self.constant(value, tensor), values)
         return values[value]
 
-    def _spent_after(self, scope: Scope) -> list[list[Value]]:
-        if scope not in self._last_reads:
-            steps = enumerate(scope.steps)
-            last = {value: at for at, step in steps for value in (*step.outputs, *step.operands)}
-            spent = self._last_reads[scope] = [[] for _ in scope.steps]
-            for value in last.keys() - scope.outputs:
-                if value.scope is scope:
-                    spent[last[value]].append(value)
-        return self._last_reads[scope]
+    def _schedule(self, scope: Scope) -> Schedule:
+        if scope not in self._schedules:
+            self._schedules[scope] = Schedule(scope.steps, scope.outputs)
+        return self._schedules[scope]
 
     def _control(self, step: Node, arguments: list[Any], values: Values) -> Sequence[Any]:
         if step.op == "If":

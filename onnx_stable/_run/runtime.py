@@ -1,13 +1,15 @@
-"""Sessions of onnxruntime."""
+"""The runtimes, and their sessions. Each lives in a child process."""
 
 from __future__ import annotations
 
 import itertools
 import re
+import tempfile
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,48 +17,69 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from onnx_stable import _native
+from onnx_stable import _files, _native
 from onnx_stable._errors import InputError
+from onnx_stable._files.contents import contents_of
+from onnx_stable._files.text import BINARY
 from onnx_stable._graph.graph import Graph
 from onnx_stable._graph.operators import DOMAIN
-from onnx_stable._graph.protos import is_random
+from onnx_stable._graph.protos import all_nodes, is_random, standard_opset
+from onnx_stable._graph.region import declare
+from onnx_stable._records import EXACT, RUNTIMES
 from onnx_stable._run.child import Crashed, Limits, OverLimit, child
-from onnx_stable._run.interpreter import RunError
-from onnx_stable._run.opening import declare
-from onnx_stable._run.serving import Sessions
+from onnx_stable._run.interpreter import Feeds, RunError
 
-PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+# The module that each needs, and the package that brings it.
+PACKAGES = {
+    "cpu": ("onnxruntime", "onnxruntime"),
+    "cuda": ("onnxruntime", "onnxruntime-gpu"),
+    "webgpu": ("onnxruntime_ep_webgpu", "onnxruntime-ep-webgpu"),
+    "openvino": ("openvino", "openvino"),
+    "tract": ("tract", "tract"),
+    "opencv": ("cv2", "opencv-python-headless"),
+    "reference": ("onnx", "onnx"),
+}
+_UNOPTIMIZED = "-unoptimized"
 
 
 class LoadError(RunError):
-    """onnxruntime refuses the model, whatever the inputs."""
+    """The runtime refuses the model, whatever the inputs."""
 
 
 @dataclass(frozen=True)
 class Runtime:
     """One way to run a model."""
 
-    provider: str = "cpu"
+    name: str = "cpu"
     optimize: bool = False
     library: Path | None = None
-    isolated: bool = True  # in the child process, at the cost of copying each tensor there
 
-    def require(self) -> None:
-        """Raise InputError unless this provider is installed and starts."""
-        if self.provider not in PROVIDERS:
-            raise InputError(f"unknown provider {self.provider!r}: choose cpu or cuda")
+    @classmethod
+    def named(cls, name: str, *graphs: Graph) -> Runtime:
+        """As a user chooses it, for these models. Raises InputError unless it starts."""
+        if name not in RUNTIMES or name == EXACT:
+            known = ", ".join(each for each in RUNTIMES if each != EXACT)
+            cause = "the referee only judges" if name == EXACT else f"unknown runtime {name!r}"
+            raise InputError(f"{cause}; choose one of {known}")
+        base = name.removesuffix(_UNOPTIMIZED)
+        libraries = (library_for(graph, base) for graph in graphs)
+        runtime = cls(base, base == name, next(filter(None, libraries), None))
+        runtime._require()
+        return runtime
+
+    def __str__(self) -> str:
+        return self.name + ("" if self.optimize else _UNOPTIMIZED)
+
+    def _require(self) -> None:
         Limits.in_force()
-        if PROVIDERS[self.provider] not in _native.import_onnxruntime().get_available_providers():
-            raise InputError(
-                "this onnxruntime has no CUDA provider: install onnxruntime-gpu in its place"
-            )
-        if self.provider != "cpu":
-            graph = helper.make_graph(
-                [helper.make_node("Neg", ["x"], ["y"])],
-                "probe",
-                [declare("x", np.zeros(1, np.float32))],
-                [onnx.ValueInfoProto(name="y")],
-            )
+        if not find_spec("onnxruntime"):  # the referee leans on it too
+            _native.import_onnxruntime()
+        if not is_installed(self.name):
+            package = PACKAGES[self.name][1]
+            raise InputError(f"the runtime {self.name} is not installed: `pip install {package}`")
+        if self.name in ("cuda", "webgpu"):
+            node, x = helper.make_node("Neg", ["x"], ["y"]), declare("x", np.zeros(1, np.float32))
+            graph = helper.make_graph([node], "probe", [x], [onnx.ValueInfoProto(name="y")])
             opsets = [helper.make_opsetid("", 13)]
             try:
                 self.session(helper.make_model(graph, opset_imports=opsets, ir_version=8))
@@ -65,64 +88,89 @@ class Runtime:
 
     def session(self, model: onnx.ModelProto | Path, *, threads: int = 1) -> Session:
         source = str(model) if isinstance(model, Path) else model.SerializeToString()
-        settings = source, PROVIDERS[self.provider], self.optimize, str(self.library or ""), threads
-        return (_IsolatedSession if self.isolated else Session)(settings)
+        return Session(self.name, source, self.optimize, str(self.library or ""), threads)
+
+    @contextmanager
+    def open(self, source: _files.Source) -> Iterator[Session]:
+        """A session of a model as a user has it, with a seed for each random node."""
+        with _loadable(_seeded(source)) as model, closing(self.session(model, threads=0)) as made:
+            yield made
+
+
+def is_installed(name: str) -> bool:
+    base = name.removesuffix(_UNOPTIMIZED)
+    if base != EXACT and not find_spec(PACKAGES[base][0]):
+        return False
+    has_cuda = "CUDAExecutionProvider"
+    return base != "cuda" or has_cuda in _native.import_onnxruntime().get_available_providers()
 
 
 class Session:
-    def __init__(self, settings: tuple[bytes | str, str, bool, str, int]) -> None:
-        self._settings = settings
+    _keys = itertools.count()
+
+    def __init__(self, name: str, *settings: object) -> None:
+        self._name, self._settings = name, settings
         with _reported_as(LoadError):
             self._load()
 
-    def run(self, feeds: Mapping[str, Any]) -> list[Any]:
+    def run(self, feeds: Feeds) -> list[Any]:
         return self.run_each([feeds])[0]
 
-    def run_each(self, batch: Iterable[Mapping[str, Any]]) -> list[list[Any]]:
+    def run_each(self, batch: Iterable[Feeds]) -> list[list[Any]]:
         """For a small model, the way to the child process and back costs more than the run."""
         with _reported_as(RunError):
-            return self._run(list(map(dict, batch)))
+            if not self._child.is_usable:
+                self._load()
+            return list(self._child.call("run", self._key, list(map(dict, batch))))
 
     def close(self) -> None:
         """Free it now."""
-        self._sessions.clear()
-
-    def _load(self) -> None:
-        _native.import_onnxruntime()
-        self._sessions = Sessions()
-        self._sessions.load(0, *self._settings)
-
-    def _run(self, batch: list[dict[str, Any]]) -> list[list[Any]]:
-        return self._sessions.run(0, batch)
-
-
-class _IsolatedSession(Session):
-    _keys = itertools.count()
-
-    def close(self) -> None:
         if self._child.is_usable:
             with suppress(RunError):  # a child that has died holds nothing
                 self._child.call("free", self._key)
 
     def _load(self) -> None:
-        self._child, self._key = child(), next(self._keys)
-        self._child.call("load", self._key, *self._settings)
+        self._child, self._key = child(PACKAGES[self._name][0]), next(self._keys)
+        self._child.call("load", self._key, self._name, *self._settings)
         weakref.finalize(self, self._child.dropped.append, self._key)
-
-    def _run(self, batch: list[dict[str, Any]]) -> list[list[Any]]:
-        if not self._child.is_usable:
-            self._load()
-        return list(self._child.call("run", self._key, batch))
 
 
 @contextmanager
 def _reported_as(kind: type[RunError]) -> Iterator[None]:
     try:
         yield
-    except (Crashed, OverLimit, InputError):
+    except (Crashed, OverLimit):
         raise
-    except Exception as error:  # onnxruntime's exceptions share no narrower base class
+    except RunError as error:
         raise kind(brief(error)) from None
+
+
+def _seeded(source: _files.Source) -> _files.Source:
+    def random_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+        bodies = (model.graph.node, *(function.node for function in model.functions))
+        return list(filter(is_random, all_nodes(itertools.chain(*bodies))))
+
+    if not random_nodes(source.model):
+        return source
+    model = onnx.ModelProto()
+    model.CopyFrom(source.model)
+    for node in random_nodes(model):
+        seed_randomness(node, standard_opset(model.opset_import) or 0)
+    return source.edited(model)
+
+
+@contextmanager
+def _loadable(source: _files.Source) -> Iterator[onnx.ModelProto | Path]:
+    """Weights that are on disk stay there: protobuf cannot hold more than 2 GiB."""
+    has_data = source.data and contents_of(source.model).external
+    if not (source.embedded or has_data):
+        yield source.model
+    elif source.path and not source.is_edited and source.path.is_file() and source.form == BINARY:
+        yield source.path
+    else:
+        with tempfile.TemporaryDirectory(prefix="onnx-stable-") as folder:
+            _files.save(source, Path(folder, "model.onnx"))
+            yield Path(folder, "model.onnx")
 
 
 def seed_randomness(node: onnx.NodeProto, opset: int) -> None:
@@ -138,9 +186,11 @@ def calls_library(graph: Graph) -> bool:
     return any(step.message.domain == DOMAIN for step in graph.steps())
 
 
-def library_for(graph: Graph, provider: str = "cpu") -> Path | None:
-    """The custom-op library, if the graph calls it and it has kernels for this provider."""
-    if not calls_library(graph) or (provider == "cuda" and not _native.has_cuda_kernels()):
+def library_for(graph: Graph, runtime: str = "cpu") -> Path | None:
+    """The custom-op library, if the graph calls it and it has kernels for this runtime."""
+    if not calls_library(graph):
+        return None
+    if runtime != "cpu" and not (runtime == "cuda" and _native.has_cuda_kernels()):
         return None
     try:
         return _native.library_path()
@@ -149,7 +199,7 @@ def library_for(graph: Graph, provider: str = "cpu") -> Path | None:
 
 
 def brief(error: Exception) -> str:
-    """onnxruntime's message on one line, without its source locations."""
+    """A runtime's message on one line, without its source locations."""
     text = " ".join(str(error).split())
     text = re.sub(r"\[ONNXRuntimeError\] : \d+ : ", "", text)
     text = re.sub(r"\S+\.(?:cc|h|cpp):\d+ .*?\)(?: const)?(?: \[with .*?\])? ", "", text)

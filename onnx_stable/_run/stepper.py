@@ -1,34 +1,38 @@
-"""Runs a graph in onnxruntime one node at a time."""
+"""Runs a graph one node at a time, with every intermediate stored in its declared type.
+
+A whole session on the CPU keeps float16 chains in float32, and hides what a GPU would show.
+"""
 
 from __future__ import annotations
 
-import itertools
+import ctypes
+import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import replace
+import sys
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from onnx_stable._graph import protos
-from onnx_stable._graph.constants import contents
+from onnx_stable._graph.dtypes import BFLOAT16, FLOAT32, UNKNOWN
 from onnx_stable._graph.formats import BRAIN_FLOAT, is_floating
 from onnx_stable._graph.graph import Graph
-from onnx_stable._graph.operators import DOMAIN, POINTWISE, REDUCING, RESHAPING, STANDARD_DOMAINS
-from onnx_stable._graph.values import Node, Tensor, Value
-from onnx_stable._run.interpreter import Interpreter, RunError
-from onnx_stable._run.opening import declare, model_like
-from onnx_stable._run.runtime import Runtime, brief, seed_randomness
+from onnx_stable._graph.operators import CASTING
+from onnx_stable._graph.region import declare, model_like
+from onnx_stable._graph.values import Node
+from onnx_stable._run.interpreter import Feeds, Interpreter, Observer, RunError, Schedule, Values
+from onnx_stable._run.runtime import LoadError, Runtime, brief, seed_randomness
 
 Kernel = Callable[[list[Any]], Sequence[Any]]
 
 # No runtime has these: tf2onnx leaves them behind. They mean what they mean in TensorFlow.
-_TENSORFLOW: dict[str, Callable[..., Any]] = {
+TENSORFLOW: dict[str, Callable[..., Any]] = {
     "Log1p": np.log1p,
     "Expm1": np.expm1,
-    "Erfc": lambda x: np.vectorize(math.erfc, [float])(x).astype(x.dtype),
+    "Erfc": np.vectorize(math.erfc, [float]),
     "ReciprocalGrad": lambda y, dy: -dy * y * y,
     "RsqrtGrad": lambda y, dy: -0.5 * dy * y * y * y,
     "SqrtGrad": lambda y, dy: 0.5 * dy / y,
@@ -36,138 +40,151 @@ _TENSORFLOW: dict[str, Callable[..., Any]] = {
     "SigmoidGrad": lambda y, dy: dy * y * (1 - y),
     "SoftplusGrad": lambda dy, x: dy / (1 + np.exp(-x)),
 }
-
-_NEVER_GROWING = REDUCING | RESHAPING | {"LogSoftmax", "Shape", "Slice", "Softmax", "Transpose"}
-_LARGEST_PLAIN = 1 << 26  # elements
+_BETWEEN_TRIMS = 1 << 26  # bytes
+_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 class Stepper(Interpreter):
-    """Runs each node by itself, so that every intermediate is stored in its declared type.
-
-    A whole session on the CPU keeps float16 chains in float32, and hides what a GPU would show.
-    """
-
-    def __init__(self, graph: Graph, runtime: Runtime) -> None:
+    def __init__(self, graph: Graph, runtime: Runtime, *, is_lenient: bool = False) -> None:
+        """onnx.reference stands in for a missing kernel or, if `is_lenient`, for any refusal."""
         super().__init__(graph)
-        self.runtime = runtime
-        self._kernels: dict[tuple[Any, ...], Kernel] = {}
+        self.runtime, self._is_lenient = runtime, is_lenient
+        self._kernels: dict[Hashable, Kernel] = {}
+        self._drawing: dict[Hashable, Kernel] = {}
         self._signatures: dict[Node, Hashable] = {}
+        self._allocated = 0
 
-    def run_each(self, batch: Iterable[Mapping[str, Any]]) -> list[list[Any]]:
+    def run_each(self, batch: Iterable[Feeds]) -> list[list[Any]]:
         return list(map(self.run, batch))
 
-    def constant(self, value: Value, tensor: Tensor) -> Any:
-        return contents(value.graph, tensor)
+    def follow(self, schedule: Schedule, given: Values, *observers: Observer) -> list[Any]:
+        self.rewind()
+        return super().follow(schedule, given, *observers)
+
+    def rewind(self) -> None:
+        """Draw the same random numbers again."""
+        self._drawing.clear()
 
     def apply(self, step: Node, arguments: list[Any]) -> Sequence[Any]:
         if step.op == "Identity":
             return arguments
         if step not in self._signatures:
             used = tuple(map(bool, step.message.output))
-            self._signatures[step] = step.op, protos.spelling(step.message), used
-        key = (self._signatures[step], _is_plain(step, arguments), *map(_type_of, arguments))
+            self._signatures[step] = step.op, protos.spelling(step.message), used, opset_of(step)
+        kernels, key = self._kernels, (self._signatures[step], *map(self._type_of, arguments))
+        if protos.is_random(step.message):
+            kernels, key = self._drawing, (step,)
+        elif any(map(_is_packed, arguments)):  # they are part of its model
+            kernels = {}
         try:
-            if key not in self._kernels:
-                self._kernels[key] = self._kernel(step, arguments)
-            return self._kernels[key](arguments)
+            if key not in kernels:
+                kernels[key] = self._kernel(step, arguments)
+            results = kernels[key](arguments)
         except RunError as error:
             raise type(error)(f"{step.message.op_type} node {step.label}: {error}") from None
+        self._trim(arguments)
+        return results
+
+    def _type_of(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return ("sequence", *(getattr(item, "dtype", None) for item in value[:1]))
+        if not isinstance(value, np.ndarray):
+            return type(value)
+        return value.dtype, self._is_sized and value.shape
+
+    @property
+    def _is_sized(self) -> bool:
+        """Only onnxruntime takes inputs of any rank."""
+        return self.runtime.name not in ("cpu", "cuda", "webgpu")
+
+    def _trim(self, arguments: list[Any]) -> None:
+        """glibc keeps a freed tensor's pages while a small allocation lives beyond them."""
+        self._allocated += sum(getattr(each, "nbytes", 0) for each in arguments)
+        if _TRIM and self._allocated > _BETWEEN_TRIMS:
+            self._allocated = 0
+            _TRIM(0)
 
     def _kernel(self, step: Node, arguments: list[Any]) -> Kernel:
-        if step.op in _TENSORFLOW:
-            return _guarded(lambda given: [_TENSORFLOW[step.op](*given).astype(given[0].dtype)])
-        if _involves_bfloat16(step, arguments):
+        if formula := TENSORFLOW.get(step.op):
+            return _guarded(lambda given: [np.asarray(formula(*given)).astype(given[0].dtype)])
+        made = [value.dtype for value in step.outputs]
+        if BFLOAT16 in made or any(map(_is_bfloat16, arguments)):
             return self._bfloat16_kernel(step, arguments)
-        model = self._single(step, arguments)
-        runtime = replace(self.runtime, isolated=not _is_plain(step, arguments))
+        if not all(each == UNKNOWN or _is_native(each) for each in made):
+            return self.reference_kernel(step, arguments)
         try:
-            return _by_position(step, runtime.session(model).run)
-        except RunError as error:
-            if "NOT_IMPLEMENTED" not in str(error):
+            return self.session_kernel(step, arguments)
+        except LoadError as error:
+            if not self._is_lenient and "NOT_IMPLEMENTED" not in str(error):
                 raise
-        return _reference_kernel(step, model)
+        return self.reference_kernel(step, arguments)
+
+    def session_kernel(self, step: Node, arguments: list[Any]) -> Kernel:
+        model = self._single(step, arguments, embeds=_is_packed)
+        return _by_position(step, model, self.runtime.session(model).run)
+
+    def reference_kernel(self, step: Node, arguments: list[Any]) -> Kernel:
+        """The operator as the onnx package computes it, in NumPy and in any type."""
+        from onnx.reference import ReferenceEvaluator
+
+        model = self._single(step, arguments)
+        evaluator = functools.cache(lambda: ReferenceEvaluator(model))
+        return _guarded(_by_position(step, model, lambda feeds: evaluator().run(None, feeds)))
 
     def _bfloat16_kernel(self, step: Node, arguments: list[Any]) -> Kernel:
         """onnxruntime's Python interface has no bfloat16 arrays, and its CPU few such kernels."""
-        if step.op in ("Cast", "CastLike", "ConstantOfShape"):
-            return _reference_kernel(step, self._single(step, arguments))
-        wide = [_widened(value) for value in arguments]
-        if step.message.domain == DOMAIN and self.runtime.library:
-            model = self._single(step, wide)
-            _narrow_around(model.graph)
-            inner = _by_position(step, self.runtime.session(model).run)
-        else:
-            node = onnx.NodeProto()
-            node.CopyFrom(step.message)
-            for attribute in node.attribute:
-                if attribute.name == "element_type":
-                    attribute.i = onnx.TensorProto.FLOAT
-            inner = self._kernel(Node(step.op, (), node), wide)
+        if step.op in CASTING or step.op == "ConstantOfShape":
+            return self.reference_kernel(step, arguments)
+        wide = Node(step.op, (), onnx.NodeProto())
+        wide.message.CopyFrom(step.message)
+        for attribute in wide.message.attribute:
+            if attribute.name in ("element_type", "dtype") and attribute.i == BFLOAT16:
+                attribute.i = FLOAT32
+        inner = self._kernel(wide, list(map(_widened, arguments)))
 
         def run(given: list[Any]) -> list[Any]:
-            results = inner([_widened(value) for value in given])
-            return [r.astype(BRAIN_FLOAT.dtype) if is_floating(r) else r for r in results]
+            results = zip(step.outputs, inner(list(map(_widened, given))), strict=True)
+            return [
+                each.astype(BRAIN_FLOAT.dtype) if is_floating(each) and v.dtype != FLOAT32 else each
+                for v, each in results
+            ]
 
         return _guarded(run)
 
-    def _single(self, step: Node, arguments: list[Any]) -> onnx.ModelProto:
-        node = onnx.NodeProto(op_type=step.message.op_type, attribute=step.message.attribute)
-        node.domain = step.message.domain if step.message.domain not in STANDARD_DOMAINS else ""
+    def _single(
+        self, step: Node, arguments: list[Any], embeds: Callable[[Any], bool] = lambda each: False
+    ) -> onnx.ModelProto:
+        """Its values have neutral names, so that like nodes share a session."""
+        proto = step.message
+        node = onnx.NodeProto(op_type=proto.op_type, domain=proto.domain, attribute=proto.attribute)
         node.input.extend("" if v is None else f"in{at}" for at, v in enumerate(arguments))
-        node.output.extend(name and f"out{at}" for at, name in enumerate(step.message.output))
+        node.output.extend(name and f"out{at}" for at, name in enumerate(proto.output))
         seed_randomness(node, self.graph.opset)
-        graph = helper.make_graph(
-            [node],
-            "step",
-            [declare(f"in{at}", value) for at, value in enumerate(arguments) if value is not None],
-            [onnx.ValueInfoProto(name=name) for name in node.output if name],
-        )
-        return model_like(self.graph, graph)
+        graph = onnx.GraphProto(name="step", node=[node])
+        for name, value in zip(node.input, arguments, strict=True):
+            if embeds(value):
+                graph.initializer.append(numpy_helper.from_array(value, name))
+            elif name:
+                graph.input.append(declare(name, value, sized=self._is_sized))
+        graph.output.extend(onnx.ValueInfoProto(name=name) for name in node.output if name)
+        whole = step.outputs[0].graph if step.outputs else self.graph
+        return model_like(whole if isinstance(whole, Graph) else self.graph, graph)
 
 
-def _is_plain(step: Node, arguments: list[Any]) -> bool:
-    """Whether a node can neither crash nor fill the memory, and so is spared the child process."""
-    given = [each for each in arguments if each is not None]
-    if not given or not all(isinstance(each, np.ndarray) and each.size for each in given):
-        return False
-    first, last = given[0], given[-1]
-    if step.op in _NEVER_GROWING:
-        return True
-    if step.op != "Where" and not is_floating(first):  # an integer division may trap
-        return False
-    if step.op in POINTWISE:
-        sizes = itertools.zip_longest(*(each.shape[::-1] for each in given), fillvalue=1)
-        size = math.prod(map(max, sizes))
-    elif step.op in ("MatMul", "Gemm") and first.ndim:
-        shared = first.shape[0 if step.attributes.get("transA") else -1]
-        size = first.size * given[1].size // shared**2
-    elif step.op == "Gather" and first.ndim:
-        size = first.size // first.shape[step.attributes.get("axis", 0) % first.ndim] * last.size
-    else:
-        return False
-    return bool(size <= _LARGEST_PLAIN)
+def opset_of(step: Node) -> int:
+    """A function's body may be written for another opset than the model."""
+    return step.outputs[0].graph.opset if step.outputs else 0
 
 
-def _type_of(value: Any) -> Any:
-    if isinstance(value, list):
-        return ("sequence", *(item.dtype for item in value[:1]))
-    return None if value is None else (value.dtype,)
-
-
-def _by_position(step: Node, run: Callable[[dict[str, Any]], Any]) -> Kernel:
+def _by_position(step: Node, model: onnx.ModelProto, run: Callable[..., Any]) -> Kernel:
     used = [bool(name) for name in step.message.output]
+    fed = {each.name: int(each.name.removeprefix("in")) for each in model.graph.input}
 
     def kernel(arguments: list[Any]) -> list[Any]:
-        results = iter(run({f"in{at}": v for at, v in enumerate(arguments) if v is not None}))
+        results = iter(run({name: arguments[at] for name, at in fed.items()}))
         return [next(results) if wanted else None for wanted in used]
 
     return kernel
-
-
-def _reference_kernel(step: Node, model: onnx.ModelProto) -> Kernel:
-    from onnx.reference import ReferenceEvaluator
-
-    return _guarded(_by_position(step, lambda feeds: ReferenceEvaluator(model).run(None, feeds)))
 
 
 def _guarded(kernel: Kernel) -> Kernel:
@@ -176,11 +193,22 @@ def _guarded(kernel: Kernel) -> Kernel:
     def run(arguments: list[Any]) -> list[Any]:
         try:
             with np.errstate(all="ignore"):
-                return [None if r is None else np.asarray(r) for r in kernel(arguments)]
-        except (ValueError, TypeError, RuntimeError, IndexError) as error:
+                return [np.asarray(r) if np.isscalar(r) else r for r in kernel(arguments)]
+        except RunError:
+            raise
+        except Exception as error:  # onnx.reference raises errors of many classes
             raise RunError(brief(error)) from None
 
     return run
+
+
+def _is_native(dtype: int) -> bool:
+    return helper.tensor_dtype_to_np_dtype(dtype).isbuiltin == 1
+
+
+def _is_packed(value: Any) -> bool:
+    """A session cannot be fed int4, float8 and their kin."""
+    return isinstance(value, np.ndarray) and value.dtype.isbuiltin == 2 and not is_floating(value)
 
 
 def _is_bfloat16(value: Any) -> bool:
@@ -189,24 +217,3 @@ def _is_bfloat16(value: Any) -> bool:
 
 def _widened(value: Any) -> Any:
     return value.astype(np.float32) if _is_bfloat16(value) else value
-
-
-def _involves_bfloat16(step: Node, arguments: list[Any]) -> bool:
-    made = step.attributes.get("to") if step.op == "Cast" else None
-    if step.op == "ConstantOfShape" and "value" in step.attributes:
-        made = step.attributes["value"].data_type
-    return made == onnx.TensorProto.BFLOAT16 or any(map(_is_bfloat16, arguments))
-
-
-def _narrow_around(graph: onnx.GraphProto) -> None:
-    """Have the graph's one node work in bfloat16, between float32 inputs and outputs."""
-    node = graph.node[0]
-    for at, name in enumerate(node.input):
-        node.input[at] = f"{name}_narrow"
-        cast = helper.make_node("Cast", [name], [node.input[at]], to=onnx.TensorProto.BFLOAT16)
-        graph.node.append(cast)
-    for at, name in enumerate(node.output):
-        if name:
-            node.output[at] = f"{name}_narrow"
-            cast = helper.make_node("Cast", [node.output[at]], [name], to=onnx.TensorProto.FLOAT)
-            graph.node.append(cast)

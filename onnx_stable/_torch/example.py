@@ -53,9 +53,10 @@ class Example:
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
             raise InputError(f"PyTorch cannot export the module: {cause}") from error
 
-    def inputs(self, program: Any) -> list[Array]:
+    def feeds(self, program: Any) -> dict[str, Array]:
         specs = program.exported_program.graph_signature.input_specs
-        return _ports(self._arguments, specs, "USER_INPUT")
+        names = (each.name for each in program.model.graph.inputs if each.const_value is None)
+        return dict(zip(names, _ports(self._arguments, specs, "USER_INPUT"), strict=True))
 
     def outputs(self, program: Any, in_float64: bool = False) -> list[Array]:
         """From copies, since a module may write to its arguments and buffers."""

@@ -1,4 +1,4 @@
-"""How far a result may be from the truth. docs/verify.md derives it from the error model."""
+"""How far a site's result may be from the truth. docs/verify.md derives it from the error model."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from onnx_stable._graph.formats import Format
 from onnx_stable._graph.values import Array
-from onnx_stable._truth.judge import Judge, Truth
-from onnx_stable._truth.rounding import as_logarithms, as_written, working
+from onnx_stable._truth.disturbances import as_logarithms, as_written, working
+from onnx_stable._truth.probes import Probes
+from onnx_stable._truth.referee import Truth
 
 MARGIN = 2  # a value must miss the tolerance by this factor, so that one ULP decides nothing
 _ROUNDINGS = 4  # how many rounding errors of each input and each node are excused
@@ -18,13 +18,13 @@ _MOST_PROBES = 8
 
 
 class Tolerance:
-    """The error allowed at each point of one run, flattened. It grows as the judge probes."""
+    """The error allowed at each point of one run, flattened. It grows with each probe."""
 
     def __init__(
-        self, judge: Judge, feeds: Mapping[str, Array], driven: Sequence[str], truth: Truth
+        self, probes: Probes, feeds: Mapping[str, Array], driven: Sequence[str], truth: Truth
     ) -> None:
-        self._judge, self._feeds, self._driven, self._truth = judge, feeds, driven, truth
-        self.form = judge.coarsest
+        self._probes, self._feeds, self._driven, self._truth = probes, feeds, driven, truth
+        self.form = probes.coarsest
         true = truth.values.ravel()
         self.size = np.where(np.isfinite(true), np.abs(true), 0)
         sizes = (np.abs(feeds[name].astype(np.float64)) for name in driven)
@@ -37,7 +37,7 @@ class Tolerance:
         self.underflow = self.form.smallest_normal + held.smallest_normal * lost
         self.basic = self.form.tolerance * self.size + self.underflow
         self.conditioning = self._written = self._logs = np.zeros(true.shape)
-        self.hangs = np.zeros(true.shape, bool)  # on the rounding of huge exponents
+        self.is_swamped = np.zeros(true.shape, bool)  # by the rounding of huge exponents
         self._leaves_domain = np.zeros(true.shape, bool)  # when an input is off by one rounding
         self._collapses = np.zeros((2, *true.shape), bool)  # as written, and as logarithms
         self._input_probes = 0
@@ -60,15 +60,15 @@ class Tolerance:
         for seed in range(1, _MOST_PROBES + 1):
             self.probe_inputs(in_doubt, seed)
             if seed <= 2 and in_doubt():
-                self.hangs |= self._judge.swing(*arguments, seed).ravel() > self.basic
+                self.is_swamped |= self._probes.swing(*arguments, seed).ravel() > self.basic
             if not in_doubt():
                 return
-            written = self._judge.noise(*arguments, seed, as_written).ravel()
+            written = self._probes.noise(*arguments, seed, as_written).ravel()
             self._written = _grown(self._written, written)
             self._add_up()
             if not in_doubt():
                 return
-            logs = self._judge.noise(*arguments, seed, as_logarithms).ravel()
+            logs = self._probes.noise(*arguments, seed, as_logarithms).ravel()
             self._logs = _grown(self._logs, logs)
             self._collapses |= np.isinf([written, logs])
             self._add_up()
@@ -76,7 +76,7 @@ class Tolerance:
     def probe_inputs(self, in_doubt: Callable[[], object], most: int) -> None:
         while self._input_probes < most and in_doubt():
             self._input_probes += 1
-            moved = self._judge.sensitivity(
+            moved = self._probes.sensitivity(
                 self._feeds, self._driven, self._truth, self._input_probes
             ).ravel()
             self._leaves_domain |= np.isinf(moved)
@@ -87,17 +87,3 @@ class Tolerance:
 def _grown(allowance: Array, shift: Array) -> Array:
     """A collapse excuses nothing."""
     return np.asarray(np.maximum(allowance, _ROUNDINGS * np.where(np.isinf(shift), 0, shift)))
-
-
-def error_of(result: Array, true: Array, stored: Format | None) -> Array:
-    """Absolute; 0 where nothing is known; infinite for a result that is wrongly not finite."""
-    error: Array = np.abs(result - true)
-    odd = np.flatnonzero(~np.isfinite(error))
-    if odd.size:
-        result, true = result[odd], true[odd]
-        is_right = (result == true) | np.isnan(true)
-        if stored:
-            beyond = np.abs(true) >= stored.largest * (1 - stored.tolerance)
-            is_right |= beyond & (result == np.copysign(np.inf, true))
-        error[odd] = np.where(is_right, 0, np.inf)
-    return error

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from onnx_stable._records import Site
-from onnx_stable._verify.results import SiteResult, Verification
+from onnx_stable._verify.verification import SiteResult, Verdict, Verification
 
 UNVERIFIED = "it did not pass verification"
 
@@ -23,7 +23,7 @@ def blamed(
             reasons.setdefault((site.scope, site.output), f"{UNVERIFIED}: {reason}")
 
     for judged in result.sites:
-        if judged.verdict != "passed":
+        if judged.verdict is not Verdict.PASSED:
             blame(_reason(judged), *_names(judged))
     if not reasons and result.model.worsened:
         blame(result.model.failures[0], leading_to(result.model.worsened))

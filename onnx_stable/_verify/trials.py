@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from onnx_stable._graph.formats import FORMATS, Format
+from onnx_stable._graph.formats import FORMATS
 from onnx_stable._graph.values import Array
 from onnx_stable._run.bounds import Bounds
-
-# Makes this many values for a tensor of this type.
-Draw = Callable[[int, Format], Array]
+from onnx_stable._run.draws import Draw, Draws
 
 ORDINARY = "ordinary values"
-_MOST_DISTINCT = 128  # a larger tensor repeats a few values, which costs the judge nothing
+_MOST_DISTINCT = 128  # a larger tensor repeats a few values, which costs the referee nothing
 _PALETTE = 24
 _ENOUGH_POINTS = 3000
 # Around these, sigmoid saturates or exp leaves the range of one of the types.
@@ -35,11 +33,12 @@ class Trials:
 
     def __init__(self, samples: Mapping[str, Array], driven: Sequence[str], bounds: Bounds) -> None:
         self._samples, self._driven, self._bounds = samples, tuple(driven), bounds
-        self._random = np.random.default_rng(0)
+        self._draws = Draws()
+        self._random = self._draws.random
 
     def plain(self) -> Trial:
         """Values at which nearly any formula is defined and well behaved."""
-        return self._trial(ORDINARY, self._uniform(0.1, 0.9), self._driven)
+        return self._trial(ORDINARY, self._draws.uniform(0.1, 0.9), self._driven)
 
     def __iter__(self) -> Iterator[Trial]:
         """Every kind of input, and again with other values while the points are few."""
@@ -80,30 +79,34 @@ class Trials:
             yield Trial("opposed extremes", feeds, self._driven)
 
     def _kinds(self, focus: tuple[str, ...]) -> dict[str, list[Draw]]:
+        draws, usual = self._draws, self._draws.normal(0, 1)
         if not focus:
-            return {ORDINARY: [self._normal(0, 1)] * 8}
+            return {ORDINARY: [draws.normal(0, 1)] * 8}
         edges = [sign * edge for edge in _EDGES for sign in (1, -1)]
-        ordinary = [self._normal(0, spread) for spread in (0.1, 1, 1, 3)]
+        ordinary = [draws.normal(0, spread) for spread in (0.1, 1, 1, 3)]
         return {
-            ORDINARY: [*ordinary, self._uniform(0, 1), self._uniform(-4, 0), self._uniform(0, 4)],
-            "widely spread values": [self._normal(0, s) for s in (10, 30, 30, 100, 300, 3000)],
-            "values near a limit of exp": [self._normal(edge, 2) for edge in edges],
-            "opposed extremes": [self._opposed(size) for size in (5, 30, 60, 80, 400, 700)],
+            ORDINARY: [*ordinary, draws.uniform(0, 1), draws.uniform(-4, 0), draws.uniform(0, 4)],
+            "widely spread values": [draws.normal(0, s) for s in (10, 30, 30, 100, 300, 3000)],
+            "values near a limit of exp": [draws.normal(edge, 2) for edge in edges],
+            "opposed extremes": [draws.opposed(size) for size in (5, 30, 60, 80, 400, 700)],
             "every exponent": self._sweep(focus),
-            "mixed exponents": [self._any_exponent] * 6,
-            "the largest values": [self._largest(s) for s in ((1,), (-1,), (1, -1), (1, -1))],
+            "mixed exponents": [draws.any_exponent] * 6,
+            "the largest values": [draws.largest(s) for s in ((1,), (-1,), (1, -1), (1, -1))],
             "infinities": [
-                self._sprinkled(value, share)
+                draws.sprinkled(value, share, usual)
                 for value in (np.inf, -np.inf)
                 for share in (0, 0.3, 1)
             ],
             "masked rows": [
-                self._sprinkled(value, share, spread)
+                draws.sprinkled(value, share, draws.normal(0, spread))
                 for value in (-np.inf, -1e9, -np.finfo(np.float64).max, 0.0)
                 for share, spread in ((0.5, 1), (0.8, 100))
             ],
-            "tied values": [self._tied(value) for value in (0, 1, -1, 30, -200, 1e4, -1e8, 1e8)],
-            "NaN": [self._sprinkled(np.nan, 0), self._sprinkled(np.nan, 0.2)],
+            "tied values": [
+                draws.among(value, value, value, value / 2)
+                for value in (0, 1, -1, 30, -200, 1e4, -1e8, 1e8)
+            ],
+            "NaN": [draws.sprinkled(np.nan, share, usual) for share in (0, 0.2)],
         }
 
     def _trial(self, kind: str, draw: Draw, focus: tuple[str, ...]) -> Trial:
@@ -140,71 +143,20 @@ class Trials:
 
     def _bystander(self) -> Draw:
         """For an input that is not in focus: it may be a gradient, a weight or a mask."""
-        choices = (self._normal(0, 1), self._uniform(0, 1), self._zero_or_one)
-        return choices[self._random.integers(len(choices))]
-
-    def _zero_or_one(self, count: int, form: Format) -> Array:
-        return (self._random.random(count) < 0.7).astype(float)
-
-    def _normal(self, centre: float, spread: float) -> Draw:
-        return lambda count, _: self._random.normal(centre, spread, count)
-
-    def _uniform(self, low: float, high: float) -> Draw:
-        return lambda count, _: self._random.uniform(low, high, count)
-
-    def _scaled(self, exponents: Array, signs: Array) -> Array:
-        return np.asarray(np.ldexp(self._random.uniform(1, 2, len(exponents)) * signs, exponents))
-
-    def _any_exponent(self, count: int, form: Format) -> Array:
-        signs = self._random.choice((-1, 1), count)
-        return self._scaled(self._random.choice(form.exponents, count), signs)
+        choices = (self._draws.normal(0, 1), self._draws.uniform(0, 1), self._draws.zero_or_one)
+        return self._draws.pick(choices)
 
     def _sweep(self, focus: tuple[str, ...]) -> list[Draw]:
         """Runs of neighbouring exponents that together cover the type, with both signs."""
         sample = self._samples[focus[0]]
-        exponents = np.array(FORMATS[sample.dtype].exponents)
+        count = len(FORMATS[sample.dtype].exponents)
         length = max(
             min(sample.size // 2, _PALETTE // 2 if sample.size > _MOST_DISTINCT else 16), 1
         )
 
-        def run(start: int, first_sign: int) -> Draw:
-            def draw(count: int, form: Format) -> Array:
-                order = self._random.permutation(count)
-                chosen = exponents[np.minimum(start + order // 2 % length, len(exponents) - 1)]
-                return self._scaled(chosen, np.where(order % 2, -first_sign, first_sign))
-
-            return draw
-
         signs = (1, -1) if sample.size < 2 else (1,)
-        return [run(start, sign) for start in range(0, len(exponents), length) for sign in signs]
-
-    def _largest(self, signs: tuple[int, ...]) -> Draw:
-        def draw(count: int, form: Format) -> Array:
-            shares = self._random.choice((1, 1, 0.9, 0.5, 0), count)
-            return np.asarray(form.largest * shares * self._random.choice(signs, count))
-
-        return draw
-
-    def _sprinkled(self, value: float, share: float, spread: float = 1) -> Draw:
-        """Ordinary values, with this one first and in about this share of the other places."""
-
-        def draw(count: int, form: Format) -> Array:
-            values = self._random.normal(0, spread, count)
-            values[self._random.random(count) < share] = value
-            values[:1] = value
-            return values
-
-        return draw
-
-    def _tied(self, value: float) -> Draw:
-        return lambda count, _: self._random.choice((value, value, value, value / 2), count)
-
-    def _opposed(self, size: float) -> Draw:
-        def draw(count: int, form: Format) -> Array:
-            signs = np.where(self._random.random(count) < self._random.choice((0.25, 0.5)), 1, -1)
-            return np.asarray(size * signs + self._random.normal(0, 1, count))
-
-        return draw
+        starts = range(0, count, length)
+        return [self._draws.exponents(start, length, sign) for start in starts for sign in signs]
 
 
 def _alternating(shape: tuple[int, ...], axis: int) -> Array:

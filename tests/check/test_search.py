@@ -58,7 +58,7 @@ def test_a_saved_input_replays_and_no_file_is_written_over(tmp_path, capsys):
 )
 def test_a_sound_model_has_no_failing_input(body):
     report = check(model(body), search=True)
-    assert of_rule(report) is None
+    assert of_rule(report) is None and of_rule(report, "inaccurate") is None
     assert "none broke the model" in report.notes[0]
 
 
@@ -90,7 +90,7 @@ def test_a_single_frame_is_tried():
         ({"inputs": {"x": MILD}}, "warning"),
         ({"inputs": {"x": FAR}}, "error"),
         ({"search": True}, "error"),
-        ({"search": True, "range": "x=-14:14"}, "warning"),
+        ({"search": True, "range": "x=-14:14"}, "error"),  # at 14 it has one digit
         ({"search": True, "range": "x=-2:2"}, "info"),
     ],
 )
@@ -131,7 +131,7 @@ def test_an_infinity_that_is_set_where_a_probability_underflows_is_no_mask():
         at = Transpose(n) count = Shape<end = 1>(at) fill = Expand(inf, count)
         y = ScatterND(x, at, fill)"""
     found = of_rule(check(model(body, inf=np.array(np.inf, np.float32)), inputs={"x": FAR}))
-    assert "where the true value is -200" in found.breaks
+    assert found.nodes == ("q", "k") and "too small for its type: float32" in found.breaks
 
 
 def test_forbidden_transitions_are_no_mask_where_a_path_is_left():
@@ -150,7 +150,7 @@ def test_the_first_output_that_differs_is_named():
     assert check(subject, inputs={"x": MILD}, expected=right).passed
     (found,) = check(subject, inputs={"x": MILD}, expected=right | {"b": MILD, "c": MILD}).findings
     assert (found.rule, found.output, found.fixable) == ("output-differs", "b", False)
-    assert found.breaks == "2 of 6 values differ; the first is 3 at [0, 0], where -3 is expected"
+    assert found.breaks == "2 of 6 values differ; the worst is 3 at [0, 0], for -3"
 
 
 def test_a_difference_that_a_rule_cures_is_fixable():

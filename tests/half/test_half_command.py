@@ -1,6 +1,7 @@
 """`onnx-stable half` from end to end: its verdict, its reports and its refusals."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,6 @@ from half.networks import (
     ACCURATE,
     SAMPLES,
     UNSEEN,
-    distance,
     error_of,
     network,
     residual_model,
@@ -46,15 +46,17 @@ def test_an_overflowing_model_is_converted():
     assert (run.returncode, run.stderr) == (0, "")
     assert error_of(onnx.load("out.onnx"), UNSEEN, residual_truth(UNSEEN)) < ACCURATE
     assert Path("out.onnx").stat().st_size < 0.55 * Path("m.onnx").stat().st_size
-    for phrase in ("m.onnx: converted", "on 2 samples", "100% of FLOPs", "times 2^-", "headroom"):
+    for phrase in ("converted m.onnx", "on 2 samples", "100% of FLOPs", "times 2^-", "headroom"):
         assert phrase in run.stdout
 
 
 def test_the_figures_in_json_are_true():
     report = json.loads(command(*HALF, "--json").out)
     model = onnx.load("out.onnx")
-    true = max(distance(run_strictly(model, each)[0], residual_truth(each)) for each in SAMPLES)
-    assert report["error"] == pytest.approx(true, rel=0.2)
+    got = np.concatenate([run_strictly(model, each)[0] for each in SAMPLES])
+    true = np.concatenate(list(map(residual_truth, SAMPLES)))
+    spread = np.minimum(np.ptp(true, 0), np.ptp(true, 1, keepdims=True))
+    assert report["error"] == pytest.approx((abs(got - true) / spread).max(), rel=0.2)
     arrays = [onnx.numpy_helper.to_array(each) for each in model.graph.initializer]
     halves, singles = (sum(a.size for a in arrays if a.dtype == kind) for kind in ("f2", "f4"))
     assert report["weight_share"] == pytest.approx(halves / (halves + singles))
@@ -88,7 +90,7 @@ def test_what_cannot_be_cured_is_named_and_nothing_is_written(folder):
     before = snapshot(folder)
     run = command(*HALF)
     assert (run.status, snapshot(folder)) == (1, before)
-    assert "NOT converted" in run.out and "at the Sub node v2" in run.out
+    assert "NOT converted" in run.out and re.search(r"v2 +Sub", run.out)
     assert "above 0.01" in run.err and "out.onnx was not written" in run.err
     result = onnx_stable.half("m.onnx", "samples")
     assert not result.passed
@@ -113,7 +115,7 @@ def test_a_sample_that_is_not_finite_in_float32_is_refused_with_the_first_node(f
         (["--inputs", "absent.npz"], "absent.npz"),
         (["--inputs", '{"x": [[1, 2]]}'], "float32[rows, 64]"),
         (["-o", "samples"], "is a folder"),
-        (["-o", "samples/0.npz"], "is not a model"),
+        (["-o", "samples/0.npz"], "would overwrite samples/0.npz"),
         (["--report", "m.onnx"], "overwrite"),
     ],
 )

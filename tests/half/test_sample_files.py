@@ -67,7 +67,7 @@ def test_expected_outputs_keep_their_precision(tmp_path):
         ('{"x": [["1", "2"]], "i": [0]}', "'x' is <U1"),
         ('{"x": [[1, 0]], "i": [0], "i": [1]}', "gives 'i' twice"),
         ('{"x": [[1, 0]]', "not valid JSON"),
-        ("[[1, 0]]", "not a JSON object"),
+        ("[[1, 0]]", "cannot fill 2 inputs"),
     ],
 )
 def test_what_would_change_or_is_ambiguous_is_refused(tmp_path, text, problem):

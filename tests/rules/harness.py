@@ -45,7 +45,7 @@ def run_original(model, feeds, provider=CPU):
 
 
 def stepper(model, library=False):
-    runtime = Runtime(library=onnx_stable.library_path() if library else None, isolated=False)
+    runtime = Runtime(library=onnx_stable.library_path() if library else None)
     return Stepper(Graph(model), runtime)
 
 

@@ -15,7 +15,7 @@ from verify.handmade import (
 )
 
 from onnx_stable import verify
-from onnx_stable._verify.site import SiteJudge
+from onnx_stable._verify.site_judge import SiteJudge
 
 RANDOM = np.random.default_rng(0)
 WEIGHTS = {f"w{n}": RANDOM.normal(size=(6, 6)).astype(np.float32) for n in range(3)}
@@ -144,13 +144,12 @@ def test_a_site_in_a_loop(trips):
     assert not verify(before, looped("w = Relu(v)"), inputs=feeds).passed
 
 
-def test_an_operator_that_the_judge_lacks_is_never_passed():
+def test_an_operator_from_a_library_is_judged_too():
     types = {"inputs": "float[1, 1, 6] x", "outputs": "float[1, 1, 6] y"}
-    before = model("p = MaxPool<kernel_shape = [1]>(x) y = Neg(p)", **types)
-    result = verify(before, model("y = Neg(x)", **types))
-    assert not result.passed
-    assert result.sites[0].verdict == "not judged"
-    assert "MaxPool" in result.sites[0].judgement.reason
+    after = model("y = Neg(x)", **types)
+    assert verify(model("p = MaxPool<kernel_shape = [1]>(x) y = Neg(p)", **types), after).passed
+    wider = model("p = MaxPool<kernel_shape = [3], pads = [1, 1]>(x) y = Neg(p)", **types)
+    assert verify(wider, after).sites[0].verdict == "failed"
 
 
 def test_a_wide_site_is_also_judged_at_its_own_width():

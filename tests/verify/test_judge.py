@@ -10,15 +10,15 @@ import pytest
 from verify.handmade import LAST, LOG_SIGMOID, LOG_SOFTMAX, ONE, model
 
 from onnx_stable._graph.graph import Graph
-from onnx_stable._truth.judge import Judge
-from onnx_stable._truth.operators import OPERATORS
+from onnx_stable._truth.balls import BALLS
+from onnx_stable._truth.probes import Probes
 
 
 def truth(body, opset=18, **feeds):
     feeds = {name: np.array(value, np.float32) for name, value in feeds.items()}
     inputs = ", ".join(f"float[] {name}" for name in feeds)
     with np.errstate(all="ignore"):
-        return Judge(Graph(model(body, inputs, "float[] y", opset))).truth(feeds)
+        return Probes(Graph(model(body, inputs, "float[] y", opset))).truth(feeds)
 
 
 def test_log_sigmoid_over_the_whole_range():
@@ -157,7 +157,7 @@ def test_an_operator_means_what_it_means_to_onnxruntime(body):
 
 def test_every_operator_of_the_judge_is_compared():
     bodies = [*BODIES, *LEFT_BY_TF2ONNX]
-    assert OPERATORS.keys() <= {node.op_type for body in bodies for node in model(body).graph.node}
+    assert BALLS.keys() <= {node.op_type for body in bodies for node in model(body).graph.node}
 
 
 def test_softmax_flattens_before_opset_13():

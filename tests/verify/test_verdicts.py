@@ -6,7 +6,7 @@ from verify.handmade import LAST, LOG_SIGMOID, LOG_SIGMOID_FIXED, ONE, model, nu
 
 import onnx_stable
 from onnx_stable import InputError, verify
-from onnx_stable._verify.bench import Bench
+from onnx_stable._verify.cut_site import CutSite
 
 BEFORE, AFTER = model(LOG_SIGMOID), model(LOG_SIGMOID_FIXED)
 ONE_SIDED = ONE + "n = Neg(x) e = Exp(n) s = Add(one, e) l = Log(s) y = Neg(l)"
@@ -223,13 +223,13 @@ def test_a_scan_that_leaves_its_shapes_to_inference_is_judged():
 
 def test_an_empty_batch_is_held_to_the_true_shape_where_the_runtime_errs(monkeypatch):
     """As onnxruntime before 1.32 does, by leaving an empty tensor unreduced."""
-    run = Bench.run
+    run = CutSite.run
 
     def unreduced(bench, feeds):
         (x,), runs = feeds.values(), run(bench, feeds)
         return runs if x.size else {name: (x, after) for name, (_, after) in runs.items()}
 
-    monkeypatch.setattr(Bench, "run", unreduced)
+    monkeypatch.setattr(CutSite, "run", unreduced)
     naive = model(LAST + "e = Exp(x) s = ReduceSum(e, last) y = Log(s)", outputs="float[N, 1] y")
     assert onnx_stable.rewrite(naive, verify=True).verification.passed
 

@@ -41,8 +41,8 @@ class Page(HTMLParser):
 @pytest.mark.parametrize(
     ("arguments", "status", "said"),
     [
-        ("verify naive.onnx fixed.onnx", 0, "verified: 1 site passed"),
-        ("verify naive.onnx wrong.onnx", 1, "NOT verified: 1 site failed"),
+        ("verify naive.onnx fixed.onnx", 0, "naive.onnx: 1 site passed"),
+        ("verify naive.onnx wrong.onnx", 1, "naive.onnx: 1 site failed"),
         ("verify naive.onnx absent.onnx", 2, "absent.onnx"),
         ("verify naive.onnx fixed.onnx --inputs absent.npz", 2, "absent.npz"),
         ("verify naive.onnx fixed.onnx --report naive.onnx", 2, "would overwrite"),

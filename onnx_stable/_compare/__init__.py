@@ -1,0 +1,1 @@
+"""Two runs of a model, compared: the one measure of error, and where the runs part."""

@@ -1,0 +1,1 @@
+"""Where two runs part, and which is wrong. See docs/diff.md."""

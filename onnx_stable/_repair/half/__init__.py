@@ -1,0 +1,1 @@
+"""Converts a model to half precision. See docs/half.md."""
