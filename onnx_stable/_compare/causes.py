@@ -142,7 +142,7 @@ class Diagnosis:
 
     def _cause(self, run: Run, true: Mapping[Value, Any], shown: Value | None) -> Cause:
         core, judge = self._core, self._judge
-        together = self._effect(core, [run]) or np.inf
+        together = min(self._effect(core, [run]) or 1, 1)  # beyond that, no digit is left
         if len(core) > 1 and not run.is_stepped:
             alone = self._effect(core, [run.stepwise()])
             if alone is not None and alone * _CLEARLY < together:

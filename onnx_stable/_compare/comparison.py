@@ -117,8 +117,8 @@ class Comparison:
         while steps and len(found) < most and (not found or differs(Region(self._graph, steps))):
             region = self._narrowed(steps, differs)
             found.append(self.diagnosed(region))
-            last = steps.index(region.nodes[-1])
-            steps = [step for step in steps[last + 1 :] if step not in found[-1].region]
+            later = (step for step in steps if step.outputs[0].serial > region.values[-1].serial)
+            steps = [step for step in later if step not in found[-1].region]
         # Once an output is ruined, by how much says little, so the earlier comes first.
         return sorted(found, key=lambda departure: -min(departure.effect, 1))
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from onnx_stable._errors import InputError
-from onnx_stable._graph.formats import FORMATS, Format, is_floating
+from onnx_stable._graph.formats import FORMATS, SINGLE, Format, is_floating
 from onnx_stable._graph.operators import CASTING
 from onnx_stable._graph.shapes import shape_of
 from onnx_stable._graph.values import Array, Value
@@ -146,7 +146,7 @@ class Spread:
         yardstick = np.nan_to_num(np.abs(want, dtype=np.float64), posinf=0)
         for key, place, rows in self._pieces(want):
             low, high, count = self._columns.get(key) or Spread(self._value).add(want)._columns[key]
-            ranges = np.fmax(high - low, 0)
+            ranges = np.where(high - low > SINGLE.tolerance * np.abs(high), high - low, 0)
             # A column that was seen seldom, or is mostly 0, goes partly by the others.
             spread = np.maximum(ranges, ranges.mean() / (_ENOUGH if count >= _ENOUGH else 1))
             along = np.fmax.reduce(rows, 1, keepdims=True) - np.fmin.reduce(rows, 1, keepdims=True)

@@ -7,10 +7,11 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 from onnx_stable._build.builder import builder_of, exp, floor, log, where
 from onnx_stable._build.retyping import Compute, converted, retype
-from onnx_stable._graph.constants import uniform
+from onnx_stable._graph.constants import rounded, uniform
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import FLOAT32, FLOAT64, FLOATS
 from onnx_stable._graph.operators import CASTING, SELECTING
@@ -20,7 +21,15 @@ from onnx_stable.rewriters.forms import elementwise
 
 _SPLITTERS = {FLOAT32: 2.0**12 + 1, FLOAT64: 2.0**27 + 1}
 _GREATEST_POWER = 16
-_HALVINGS, _TERMS = 10, 9  # of an exponent, and of the series that then gives 106 bits
+_NEAR, _DEGREE = 1 / 16, 13  # the series then have 80 bits at least
+# The first power, the step to the next, the sign between terms; and the derivative, with its sign.
+_SERIES = {
+    "Exp": (0, 1, 1, "Exp", 1),
+    "Sin": (1, 2, -1, "Cos", 1),
+    "Cos": (0, 2, -1, "Sin", -1),
+    "Sinh": (1, 2, 1, "Cosh", 1),
+    "Cosh": (0, 2, 1, "Sinh", 1),
+}
 
 
 @dataclass(frozen=True)
@@ -66,31 +75,40 @@ class Pair:
             where(rough.high > 0, (self - rough * rough).high / (2 * rough.high), 0)
         )
 
-    def exp(self) -> Pair:
-        """exp(x) - 1 by its series at a small fraction of x, and then doubled back up."""
-        small = self.map(lambda part: part * 2.0**-_HALVINGS)
-        series = small / _TERMS
-        for divisor in range(_TERMS - 1, 0, -1):
-            series = (series + 1) * small / divisor
-        for _ in range(_HALVINGS):
-            series = series * (series + 2)
-        plain = exp(self.high)
-        return chosen(abs(self.high) < 4, series + 1, Pair(plain, self.low and plain * self.low))
+    def series(self, coefficients: Sequence[Fraction]) -> Pair:
+        total = self._like(coefficients[-1])
+        for coefficient in coefficients[-2::-1]:
+            total = total * self + self._like(coefficient)
+        return total
+
+    def elementary(self, op: str, compute: Callable[[str, Value], Value]) -> Pair:
+        """Near 0, which is where these cancel, by its series. Elsewhere to first order."""
+        first, step, sign, slope, slope_sign = _SERIES[op]
+        powers = range(first, _DEGREE, step)
+        terms = [Fraction(sign**at, math.factorial(power)) for at, power in enumerate(powers)]
+        near = (self * self if step == 2 else self).series(terms)
+        far = Pair(
+            compute(op, self.high), self.low and self.low * compute(slope, self.high) * slope_sign
+        )
+        return chosen(abs(self.high) < _NEAR, near * self if first else near, far)
 
     def log(self) -> Pair:
         """Near 1 by a step of Newton's method."""
         rough = Pair(log(self.high))
-        step = (self * (-rough).exp() - 1).high
-        plain = rough.plus_small(self.low / self.high) if self.low else rough
-        return chosen(abs(rough.high) < 4, rough.plus_small(step * (1 - step * 0.5)), plain)
+        step = (self * (-rough).elementary("Exp", lambda _, x: exp(x)) - 1).high
+        far = rough.plus_small(self.low / self.high) if self.low else rough
+        return chosen(abs(rough.high) < _NEAR, rough.plus_small(step * (1 - step * 0.5)), far)
 
     def map(self, change: Callable[[Value], Value]) -> Pair:
         return Pair(change(self.high), self.low and change(self.low))
 
-    def _like(self, other: Pair | float) -> Pair:
+    def _like(self, other: Pair | float | Fraction) -> Pair:
         if isinstance(other, Pair):
             return other
-        return Pair(builder_of(self.high).constant(other, self.high.dtype))
+        builder, dtype = builder_of(self.high), self.high.dtype
+        high = rounded(float(other), dtype)
+        low = float(Fraction(other) - Fraction(high))
+        return Pair(builder.constant(high, dtype), builder.constant(low, dtype) if low else None)
 
 
 def _halves(x: Value) -> tuple[Value, Value]:
@@ -119,11 +137,18 @@ def _summed(x: Pair, add_up: Callable[[Value], Value]) -> Pair:
 def _paired(node: Node, given: Sequence[Pair], compute: Compute) -> Pair | None:
     x, op, others = given[0], node.op, [each.high for each in given[1:]]
     plain = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": operator.truediv}
-    of_one = {"Neg": Pair.__neg__, "Sqrt": Pair.root, "Exp": Pair.exp, "Log": Pair.log}
+    of_one = {"Neg": Pair.__neg__, "Sqrt": Pair.root, "Log": Pair.log}
 
     def on(first: Value) -> Value:
         return compute(node, [first, *others])[0]
 
+    def other(name: str, value: Value) -> Value:
+        planned = builder_of(value).op(name, value).node
+        assert planned
+        return compute(planned, [value])[0]
+
+    if op in _SERIES:
+        return x.elementary(op, other)
     if op in plain:
         return functools.reduce(plain[op], given)
     if op in of_one:
@@ -146,9 +171,11 @@ def _paired(node: Node, given: Sequence[Pair], compute: Compute) -> Pair | None:
             return chosen(x.high, *given[1:])
         case "ReduceSum" | "CumSum":
             return _summed(x, on)
-        case "Sin" | "Cos" if x.low:
-            slope = builder_of(x.high).op("Cos" if op == "Sin" else "Sin", x.high)
-            return Pair(on(x.high)).plus_small(x.low * (slope if op == "Sin" else -slope))
+        case "Tan":
+            return x.elementary("Sin", other) / x.elementary("Cos", other)
+        case "Tanh":
+            near = x.elementary("Sinh", other) / x.elementary("Cosh", other)
+            return chosen(abs(x.high) < _NEAR, near, Pair(on(x.high)))
     return x.map(on) if op in SELECTING and len(node.outputs) == 1 else None
 
 

@@ -108,7 +108,7 @@ class Repairer:
             best, marks = original, first
         error = max(each.error for each in (*marks, *best.marks))
         departures = [self._undefined] if self._undefined else []
-        departures += map(self._given_up, self._departures(best))
+        departures += map(self._given_up, self._left(best))
         seconds = self._seconds(original, best) if best.changes else (0.0, 0.0)
         doubts = self._given.doubts if self._given else [GENERATED]
         return Repaired(
@@ -262,6 +262,19 @@ class Repairer:
                 if departures := Comparison(judge, run).departures():
                     return [replace(each, sample=trial.name) for each in departures]
         return []
+
+    def _left(self, best: Candidate) -> list[Departure]:
+        """In the model's own names: one inside an edit goes by what the edit was meant to cure."""
+        found = self._departures(best)
+        own = [each for each in found if self.graph.names.issuperset(each.values)]
+        if len(own) == len(found) and (found or best.is_cured):
+            return own
+        failed = [
+            trial for trial, each in zip(best.trials, best.marks, strict=False) if each.badness
+        ]
+        edited = {name for change in best.changes for name in change.nodes}
+        before = self._departures(Candidate(self._source, self._settings, failed))
+        return own + ([each for each in before if edited.intersection(each.nodes)] or before)
 
     def _given_up(self, departure: Departure) -> Departure:
         advice = f"no remedy makes it right on {self._on}; change the formula in the source"

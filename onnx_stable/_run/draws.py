@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from onnx_stable._graph.formats import Format
+from onnx_stable._graph.formats import FORMATS, Format
 from onnx_stable._graph.values import Array
 
 # Makes this many values, in float64, for a tensor of this type.
@@ -79,7 +79,7 @@ class Draws:
         return draw
 
     def near(self, sample: Array, reach: float, *, shuffled: bool = False) -> Array:
-        """Each value times a factor within exp(+-reach), and no further out than the sample goes.
+        """Each value times a factor within exp(+-reach), though fractions stay within -1 and 1.
 
         Whole numbers and infinities are labels or masks, so a tensor of them only changes order.
         """
@@ -90,9 +90,9 @@ class Draws:
         if (finite == np.round(finite)).all():
             return np.asarray(values.astype(sample.dtype))
         moved = values * np.exp(self.random.uniform(-reach, reach, values.shape))
-        moved = np.clip(moved, finite.min(), finite.max()) if np.ptp(finite) else moved
+        moved = np.clip(moved, -1, 1) if np.abs(finite).max() <= 1 else moved
         is_kept = ~np.isfinite(values) | np.isin(values, (-1, 1))
-        return np.asarray(np.where(is_kept, values, moved).astype(sample.dtype))
+        return FORMATS[sample.dtype].round(np.where(is_kept, values, moved))
 
     def _scaled(self, exponents: Array, signs: Array) -> Array:
         return np.asarray(np.ldexp(self.random.uniform(1, 2, len(exponents)) * signs, exponents))

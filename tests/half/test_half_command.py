@@ -90,7 +90,7 @@ def test_what_cannot_be_cured_is_named_and_nothing_is_written(folder):
     before = snapshot(folder)
     run = command(*HALF)
     assert (run.status, snapshot(folder)) == (1, before)
-    assert "NOT converted" in run.out and re.search(r"v2 +Sub", run.out)
+    assert "NOT converted" in run.out and re.search(r"v0 +MatMul", run.out)
     assert "above 0.01" in run.err and "out.onnx was not written" in run.err
     result = onnx_stable.half("m.onnx", "samples")
     assert not result.passed

@@ -77,11 +77,15 @@ class Cache:
         sizes = dimensions_of(self._declared[name]) if name in self._declared else None
         if "use_cache" in name:
             return np.ones_like(x)
-        if not sizes or len(sizes) < 2 or isinstance(sizes[1], int) or "encoder" in name:
+        if not sizes or len(sizes) < 2 or "encoder" in name:
             return x
+        if isinstance(sizes[1], int):  # other values of the same kind stand for the next token
+            return np.roll(x, 1) if x.dtype.kind == "f" and not is_mask(name) else x
         if is_mask(name):
             return np.concatenate([x, np.ones_like(x[:, -1:])], 1)
         if "position" in name:
             return np.asarray(x[:, -1:] + 1)
         is_chosen = x.dtype.kind == "i" and np.ndim(logits) == 3 and "type" not in name
-        return np.asarray(logits[:, -1:].argmax(-1), x.dtype) if is_chosen else x[:, -1:]
+        return np.asarray(
+            logits[:, -1:].argmax(-1) if is_chosen else np.roll(x, 1)[:, -1:], x.dtype
+        )

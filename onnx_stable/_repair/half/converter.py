@@ -17,6 +17,7 @@ from onnx_stable import _engine, _files
 from onnx_stable._compare.error import Error, default_limit, require_limit
 from onnx_stable._engine.choice import matching
 from onnx_stable._errors import InputError
+from onnx_stable._graph.constants import stored_size
 from onnx_stable._graph.dtypes import FLOAT16, FLOAT32
 from onnx_stable._graph.graph import Graph
 from onnx_stable._graph.protos import all_nodes
@@ -48,6 +49,7 @@ from onnx_stable.rewriters.catalog import CATALOG
 _HEADROOM, _HEADROOM_WITHOUT_SAMPLES = 8, 64
 _MARGIN = 4  # other inputs lose more than the samples do, so this much below the limit is the aim
 _LEAST_SHARE = 0.25  # of weights or of FLOPs: with less, it would be a float32 model in disguise
+_TINY = 1024  # weights, in a model that loses nothing by staying float32
 _SHARE_KEPT = 0.995  # of FLOPs, by a widening that only adds margin
 _MOST_TRIALS, _MOST_LOSSES = 32, 5
 
@@ -94,6 +96,10 @@ class _Trial:
     @cached_property
     def plan(self) -> TypePlan:
         return self.converter.plan(self.widened)
+
+    @cached_property
+    def casts(self) -> int:
+        return summary.casts(self.converter.converted(self.plan).model)
 
     @cached_property
     def on_first(self) -> Error:
@@ -165,6 +171,8 @@ class Converter:
         }
         given |= {node: Reason.KEPT for node in model.steps if node.label in kept}
         self._islands = islands(model, given, self._ends)
+        weights = sum(stored_size(v) for v in graph.values.values() if model.is_single(v))
+        self._is_tiny = weights < _TINY and not options.max_error
         self._patterns = fusable(model)
         self._scaling = choose_scaling(model, with_patterns(self._islands, self._patterns))
 
@@ -253,11 +261,20 @@ class Converter:
             return trial
         real = replace(trial, runtime=runtime, aim=self._limit)
         real = real if runtime.name == "cpu" else self._repaired(real)
+        if runtime == self._cpu and real.size > self._limit:
+            wide = dict.fromkeys(self.model.steps, Reason.LOSS)
+            plan = TypePlan(self.model, Scaling(), wide, self._ends)
+            if (own := self.errors(plan, runtime, [real.worst[0]])[0].size) * 2 > real.size:
+                self._warnings.append(
+                    f"the optimiser of {runtime} moves the float32 model as far, by {own:.1e}, so "
+                    "the result was judged without it; `onnx-stable diff` finds the place"
+                )
+                real = replace(real, runtime=replace(runtime, optimize=False))
         stepped = trial if real.widened == trial.widened else replace(real, runtime=None)
         return max(real, stepped, key=lambda each: each.size)
 
     def _repaired(self, trial: _Trial) -> _Trial:
-        """To within the limit, and then as far below it as costs next to no FLOPs."""
+        """To within the limit, and then as far below it as costs no Casts and next to no FLOPs."""
         trial = cured(
             trial, partial(self._remedies, free=False), enough=0.5, useful=0.9, trials=_MOST_TRIALS
         )
@@ -289,12 +306,17 @@ class Converter:
                 return None
             tried.append(widened)
             trial = replace(before, widened=widened, first=before.worst[0])
-            if summary.flop_share(trial.plan) >= (least if free else _LEAST_SHARE):
+            if free:
+                is_free = summary.flop_share(trial.plan) >= least and trial.casts <= before.casts
+                return trial if is_free else None
+            if self._is_tiny or summary.flop_share(trial.plan) >= _LEAST_SHARE:
                 return trial
             is_small = summary.weight_share(self.converted(trial.plan).model) >= _LEAST_SHARE
-            return trial if is_small and not free else None
+            return trial if is_small else None
 
-        for more in (*widenings.cheap(), *(() if free else widenings.dear())):
+        for trial in sorted(filter(None, map(attempt, widenings.cheap())), key=lambda t: t.casts):
+            yield Remedy(Kind.WIDER, partial(replace, trial))
+        for more in () if free else widenings.dear():
             yield Remedy(Kind.WIDER, partial(attempt, more))
 
     def _uncured(self, trial: _Trial) -> str:
@@ -302,20 +324,8 @@ class Converter:
         how = f"the error is {error.size:.1e}, above {self._limit:g} (in {error.name}, {error})"
         if not error.count:
             how = f"the converted model does not run ({error.name})"
-        sample = self.baseline.names[at]
-        if not trial.runtime or trial.runtime.name != "cpu":
-            where = f" on {trial.runtime}" if trial.runtime else ""
-            return f"on {sample} {how}{where}, and widening the nodes that lose most is no cure"
-        failure = f"on {sample} {how} once onnxruntime has optimised the model"
-        wide = TypePlan(
-            self.model, Scaling(), dict.fromkeys(self.model.steps, Reason.LOSS), self._ends
-        )
-        if (own := self.errors(wide, self._cpu, [at])[0].size) > self._limit:
-            failure += (
-                f"; that alone moves the float32 model by {own:.1e}, so its results depend too "
-                "much on rounding for any conversion to be vouched for"
-            )
-        return failure
+        where = f"on {self.baseline.names[at]}" + f" and {trial.runtime}" * bool(trial.runtime)
+        return f"{where} {how}, and widening the nodes that lose the most did not cure it"
 
     def _result(self, trial: _Trial, failure: str | None) -> Conversion:
         plan, converted = trial.plan, self.converted(trial.plan)

@@ -74,6 +74,7 @@ class Widenings:
         for allowed in (self._is_light, self._has_no_table):
             for count in (1, 4, None):
                 yield self._with_sources(self._notable[:count], allowed)
+        yield from ({node: Reason.LOSS} for node in [*filter(self._is_light, self._ranked)][:4])
         yield dict.fromkeys(filter(self._is_light, model.steps), Reason.LOSS)
 
     def dear(self) -> Iterator[Widening]:

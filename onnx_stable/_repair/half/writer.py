@@ -143,7 +143,7 @@ class _Converted:
     def _operand(self, scope: Scope, node: Node, at: int, dtype: int) -> str:
         plan, model = self._plan, self._model
         value, shift = model.operands[node][at], plan.shift_of_input(node, at)
-        if not model.is_single(value):
+        if not model.is_single(value) or (node.op in ("Shape", "Size") and value.tensor is None):
             return self._name_of(value)
         limit = model.clamps.get((node, at), 0) if dtype != FLOAT32 else 0
         if not model.is_constant(value):
