@@ -17,7 +17,6 @@ from onnx_stable._graph.dtypes import HALVES
 from onnx_stable._graph.graph import Graph
 from onnx_stable._repair.repaired import Mend
 from onnx_stable._run.interpreter import Feeds, RunError
-from onnx_stable._run.opening import open_graph
 from onnx_stable._run.run import Run
 from onnx_stable._run.runtime import Runtime
 
@@ -101,13 +100,10 @@ def mark(trial: Trial, results: Sequence[list[Any] | None], settings: Sequence[S
 @dataclass
 class Candidate:
     source: Source
+    graph: Graph
     settings: Sequence[Setting]
     trials: Sequence[Trial]
     changes: list[Mend] = field(default_factory=list)
-
-    @cached_property
-    def graph(self) -> Graph:
-        return open_graph(self.source)
 
     @cached_property
     def marks(self) -> list[Mark]:

@@ -127,7 +127,8 @@ class Repairer:
         )
 
     def _candidate(self, source: Source) -> Candidate:
-        return Candidate(source, self._settings, [*self._trials.values()])
+        graph = self.graph if source is self._source else open_graph(source)
+        return Candidate(source, graph, self._settings, [*self._trials.values()])
 
     def _trial(self, name: str, feeds: Feeds, runs: list[Run]) -> Trial:
         judge = Judge(TrueValues(self._referee, feeds), self._limit)
@@ -273,7 +274,7 @@ class Repairer:
             trial for trial, each in zip(best.trials, best.marks, strict=False) if each.badness
         ]
         edited = {name for change in best.changes for name in change.nodes}
-        before = self._departures(Candidate(self._source, self._settings, failed))
+        before = self._departures(Candidate(self._source, self.graph, self._settings, failed))
         return own + ([each for each in before if edited.intersection(each.nodes)] or before)
 
     def _given_up(self, departure: Departure) -> Departure:
