@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
-from processes import Command
+from processes import Command, with_children
 from timing import print_table, processor
 
 from onnx_stable import _files
@@ -59,28 +59,9 @@ def relative_error(got, true):
     return np.linalg.norm(got.astype(np.float64) - true) / np.linalg.norm(true)
 
 
-def resident(pid: int) -> int:
-    """Bytes, of a process and its children together."""
-    with contextlib.suppress(OSError):
-        own = int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-        return own + sum(resident(int(child)) for child in children)
-    return 0
-
-
-def cost(command: Command) -> tuple[float, int] | None:
-    """Seconds of CPU and the peak of memory, unless it fails."""
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    peak = 0
-    while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
-        peak = max(peak, resident(process.pid))
-        time.sleep(0.01)
-    _, process.returncode, usage = ended
-    return None if process.returncode else (usage.ru_utime + usage.ru_stime, peak)
-
-
 def row(name: str, command: Command, output: Path, args: argparse.Namespace) -> list[str]:
-    if (spent := cost(command)) is None:
+    status, seconds, _, peak = with_children(command)
+    if status:
         return [name, "failed", *[""] * 5]
     feeds, source = dict(np.load(args.test)), _files.open_model(output)
     true = onnxruntime.InferenceSession(args.model, providers=["CPUExecutionProvider"]).run(
@@ -94,8 +75,8 @@ def row(name: str, command: Command, output: Path, args: argparse.Namespace) -> 
         f"{weight_share(source.model):.1%}",
         f"{stepper.flops[True] / (stepper.flops.total() or 1):.1%}",
         f"{output.stat().st_size / 1e6:.0f} MB",
-        f"{spent[0]:.0f} s",
-        f"{spent[1] / args.model.stat().st_size:.1f}x",
+        f"{seconds:.0f} s",
+        f"{peak / args.model.stat().st_size:.1f}x",
     ]
 
 

@@ -1,5 +1,6 @@
 """Whole-process time and peak memory, for the benchmarks that run commands."""
 
+import contextlib
 import multiprocessing
 import os
 import statistics
@@ -39,6 +40,24 @@ def measure(command: Command) -> Cost:
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, command)
     return Cost(seconds, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
+
+
+def _resident(pid: int) -> int:
+    with contextlib.suppress(OSError):
+        own = int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+        return own + sum(_resident(int(child)) for child in children)
+    return 0
+
+
+def with_children(command: Command) -> tuple[int, float, float, int]:
+    """On Linux: the status, seconds of CPU and of the clock, and the peak bytes of all together."""
+    began, process, peak = time.perf_counter(), subprocess.Popen(command, stdout=subprocess.DEVNULL), 0
+    while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+        peak = max(peak, _resident(process.pid))
+        time.sleep(0.01)
+    _, process.returncode, usage = ended
+    return process.returncode, usage.ru_utime + usage.ru_stime, time.perf_counter() - began, peak
 
 
 def in_turn(

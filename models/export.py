@@ -37,6 +37,21 @@ class Classifier(nn.Module):
         return (self.head(features) / 0.05).softmax(-1).log()
 
 
+class Router(nn.Module):
+    """Mixes four experts by their gates, which a low prior keeps nearly shut."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 16), nn.LayerNorm(16))
+        self.gate, self.experts = nn.Linear(16, 4), nn.Linear(16, 4)
+        nn.init.constant_(self.gate.bias, -14)
+
+    def forward(self, features: Tensor) -> Tensor:
+        hidden = self.body(features)
+        gates = self.gate(hidden).sigmoid()
+        return (gates / gates.sum(-1, keepdim=True) * self.experts(hidden)).sum(-1)
+
+
 def backward(function: Function, arity: int = 1) -> Function:
     """(x..., g) -> the gradients of function(x...) for the upstream gradient g."""
 
@@ -73,6 +88,7 @@ def export(name: str, module: nn.Module, inputs: dict[str, Tensor], *, dynamo: b
     for part in (model, graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
         del part.metadata_props[:]
         part.ClearField("doc_string")
+    model.ir_version = 9  # the last that onnxruntime 1.17 reads
     path = FOLDER / f"{name}.onnx"
     path.parent.mkdir(exist_ok=True)
     onnx.save(model, path)
@@ -115,6 +131,7 @@ def main() -> None:
     export_traced("log_sum_exp", backward(lambda x: x.exp().sum(-1).log()), x=rows, g=rows[:1])
     product = backward(lambda a, b: (a.exp() @ b.exp()).log(), arity=2)
     export_traced("log_matmul_exp", product, a=rows, b=(6, 7), g=(7, 7))
+    export("router", Router(), {"features": torch.randn(8, 8)})
 
 
 if __name__ == "__main__":

@@ -90,18 +90,15 @@ def _dispatch(arguments: list[str]) -> int:
         if name in arguments[:1]:
             module = import_module(f"{__name__}.{name}")
             module.add_arguments(command)
-            command.set_defaults(run=module.run)
-    args = parser.parse_args([*options.spread(arguments)])
-    if args.version:
+            args = command.parse_intermixed_args([*options.spread(arguments[1:])])
+            if os.name == "nt" and "models" in args:
+                args.models = [path for pattern in args.models for path in _expanded(pattern)]
+            return int(module.run(args))
+    if parser.parse_args(arguments).version:
         print(f"onnx-stable {terminal.version_of('onnx-stable')}")
         return 0
-    if "run" not in args:
-        parser.print_help(sys.stderr)
-        return 2
-    if os.name == "nt" and "models" in args:
-        args.models = [path for pattern in args.models for path in _expanded(pattern)]
-    status: int = args.run(args)
-    return status
+    parser.print_help(sys.stderr)
+    return 2
 
 
 def _expanded(pattern: str) -> list[str]:
