@@ -23,6 +23,16 @@ def _gpu_starts():
 PROVIDERS = {"cpu": CPU} | ({"cuda": CUDA} if _gpu_starts() else {})
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
 def pytest_report_header():
     return f"providers under test: {', '.join(PROVIDERS)}"
 
