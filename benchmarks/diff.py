@@ -32,7 +32,7 @@ def first_mismatch(paths, runtimes, feeds):
     """By Polygraphy's own comparison, at 1e-4. For a runtime that it lacks, it is given the values."""
     from polygraphy import constants
     from polygraphy.backend.onnx import ModifyOutputs, OnnxFromPath
-    from polygraphy.comparator import SimpleCompareFunc, IterationResult
+    from polygraphy.comparator import IterationResult, SimpleCompareFunc
     from polygraphy.logger import G_LOGGER
 
     G_LOGGER.module_severity = G_LOGGER.CRITICAL
@@ -40,7 +40,9 @@ def first_mismatch(paths, runtimes, feeds):
     for path, runtime in zip(paths, runtimes, strict=True):
         marked = ModifyOutputs(OnnxFromPath(str(path)), outputs=constants.MARK_ALL)()
         names = [each.name for each in marked.graph.output]
-        values = (np.asarray(x, order="C") for x in _kernel(runtime, marked.SerializeToString())(feeds))
+        values = (
+            np.asarray(x, order="C") for x in _kernel(runtime, marked.SerializeToString())(feeds)
+        )
         results.append(IterationResult(dict(zip(names, values, strict=True))))
     np.seterr(all="ignore")
     agrees = SimpleCompareFunc(rtol=1e-4, atol=1e-4, find_output_func=_namesake)(*results)
@@ -76,7 +78,9 @@ def with_fault(model, at, renamed):
         helper.make_node("Mul", ["sound", "factors"], [name]),
     ]
     numbers = enumerate(("none", "one", "two"))
-    graph.initializer.extend([stripes, *(numpy_helper.from_array(np.int64(n), k) for n, k in numbers)])
+    graph.initializer.extend(
+        [stripes, *(numpy_helper.from_array(np.int64(n), k) for n, k in numbers)]
+    )
     for offset, node in enumerate(planted, at + 1):
         graph.node.insert(offset, node)
     kept = {each.name for each in (*graph.input, *graph.output, *graph.initializer)} | {""}
@@ -92,7 +96,9 @@ def with_fault(model, at, renamed):
 def _floating_nodes(model):
     graph = onnx.shape_inference.infer_shapes(model).graph
     floats = {each.name for each in graph.value_info if each.type.tensor_type.elem_type == 1}
-    return [at for at, n in enumerate(graph.node) if n.output[0] in floats and n.op_type != "Constant"]
+    return [
+        at for at, n in enumerate(graph.node) if n.output[0] in floats and n.op_type != "Constant"
+    ]
 
 
 def planted(path, sample):
@@ -122,7 +128,14 @@ def _save_faulty(path, target):
 def cost(path, sample):
     def rows(other):
         ours = [sys.executable, "-m", "onnx_stable", "diff", path, "--inputs", sample]
-        theirs = ["env", f"PYTHONPATH={Path(__file__).parent}", sys.executable, "-c", POLYGRAPHY, path]
+        theirs = [
+            "env",
+            f"PYTHONPATH={Path(__file__).parent}",
+            sys.executable,
+            "-c",
+            POLYGRAPHY,
+            path,
+        ]
         pairs = {
             "cpu against cpu-unoptimized": (
                 [*ours, "--against", "cpu-unoptimized"],
@@ -181,7 +194,10 @@ def growth():
             nodes.append(helper.make_node("MatMul", [f"t{at}", f"w{at}"], [f"p{at}"]))
             nodes.append(helper.make_node("Add", [f"x{at}", f"p{at}"], [f"x{at + 1}"]))
         ends = ([helper.make_tensor_value_info(f"x{at}", 1, (64, 256))] for at in (0, layers))
-        graph, opsets = helper.make_graph(nodes, "deep", *ends, weights), [helper.make_opsetid("", 18)]
+        graph, opsets = (
+            helper.make_graph(nodes, "deep", *ends, weights),
+            [helper.make_opsetid("", 18)],
+        )
         model = helper.make_model(graph, opset_imports=opsets, ir_version=9)
         feeds = {"x0": random.normal(size=(64, 256)).astype(np.float32)}
         with tempfile.TemporaryDirectory() as folder:

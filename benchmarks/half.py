@@ -8,12 +8,8 @@ Needs Linux.
 """
 
 import argparse
-import contextlib
-import os
-import subprocess
 import sys
 import tempfile
-import time
 from collections import Counter
 from pathlib import Path
 

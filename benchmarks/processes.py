@@ -52,7 +52,11 @@ def _resident(pid: int) -> int:
 
 def with_children(command: Command) -> tuple[int, float, float, int]:
     """On Linux: the status, seconds of CPU and of the clock, and the peak bytes of all together."""
-    began, process, peak = time.perf_counter(), subprocess.Popen(command, stdout=subprocess.DEVNULL), 0
+    began, process, peak = (
+        time.perf_counter(),
+        subprocess.Popen(command, stdout=subprocess.DEVNULL),
+        0,
+    )
     while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
         peak = max(peak, _resident(process.pid))
         time.sleep(0.01)

@@ -23,7 +23,7 @@ from onnx_stable._graph.formats import HALF_FLOAT, coarsest
 from onnx_stable._graph.provenance import source_line
 from onnx_stable._graph.region import Region
 from onnx_stable._graph.values import Value
-from onnx_stable._records import Site, Skipped, count, some_of
+from onnx_stable._records import Site, Skipped, count
 from onnx_stable._repair.repairer import Repairer, RepairOptions
 from onnx_stable._run import bounds
 from onnx_stable._run.inputs import Inputs, Samples, paired
@@ -175,8 +175,7 @@ class Checker:
                 for name, is_right in examination.graded(self._outcome, search.tried):
                     grades[name] = Severity.INFO if is_right else Severity.WARNING
             cure = examination.cure(self._outcome, cases, faults)
-            if borrowed := [node.label for node in examination.referee.library.borrowed]:
-                self._notes.append(f"these nodes were taken on trust: {some_of(sorted(borrowed))}")
+            self._notes += examination.referee.library.notes
         broken = {
             name for each in (faults.origin, *faults.departures) if each for name in each.nodes
         }

@@ -16,6 +16,7 @@ from onnx_stable._graph.walks import downstream
 
 _ALIKE = 0.25  # of a tensor's spread
 _BY_NAME = 4  # a namesake is preferred unless another value is this many times nearer
+_CLASHING = 0.02  # of the namesakes
 _HEALED, _NOTICEABLE = 30, 1e-3
 _NEAREST = 64  # values
 
@@ -35,8 +36,9 @@ def aligned(ours: Graph, theirs: Graph, mine: Sketches, yours: Sketches) -> dict
                 and not is_fixed(value)
             ):
                 kinds[sketch.shape][side].append(value)
+    by_name = _names_correspond(mine, yours)
     for left, right in kinds.values():
-        pairs |= _by_value(left, right, mine, yours) if left and right else {}
+        pairs |= _by_value(left, right, mine, yours, by_name) if left and right else {}
     free = {value for left, right in kinds.values() for value in (*left, *right)}
     free -= {*pairs, *pairs.values()}
     # What a fault has changed beyond recognition is reached from both ends.
@@ -50,6 +52,19 @@ def aligned(ours: Graph, theirs: Graph, mine: Sketches, yours: Sketches) -> dict
                 pairs[ours_next] = theirs_next
                 waiting.append((ours_next, theirs_next))
     return _without_impostors(pairs, mine, yours)
+
+
+def _names_correspond(mine: Sketches, yours: Sketches) -> bool:
+    """They do not if an exporter numbers its values, and one file has a node more."""
+    named = {value.name: value for value in yours}
+    namesakes = [(a, b) for a in mine if (b := named.get(a.name))]
+    clashes = sum(
+        mine[a].shape != yours[b].shape
+        or _ALIKE < float(_distances(mine[a].elements, yours[b].elements)) < np.inf
+        for a, b in namesakes
+        if _first_form(a).op != _first_form(b).op
+    )
+    return clashes <= 1 + _CLASHING * len(namesakes)
 
 
 def _source(value: Value) -> Value | None:
@@ -74,7 +89,7 @@ def _last_form(value: Value) -> Value:
 
 
 def _by_value(
-    left: list[Value], right: list[Value], mine: Sketches, yours: Sketches
+    left: list[Value], right: list[Value], mine: Sketches, yours: Sketches, by_name: bool
 ) -> dict[Value, Value]:
     """Those that are each other's nearest."""
     others, firsts = (
@@ -88,7 +103,7 @@ def _by_value(
         first = _first_form(value)
         row[:] = _distances(mine[value].elements, others)
         row[ops != first.op] += row[ops != first.op] / 100 + 1e-12
-        for at in {names[each.name] for each in (first, value) if each.name in names}:
+        for at in {names[each.name] for each in (first, value) if by_name and each.name in names}:
             row[at] = min(row[at], _ALIKE) / _BY_NAME - 1e-13
     rows, columns = costs.argmin(0), costs.argmin(1)
     chosen = ((i, j) for i, j in enumerate(columns) if rows[j] == i and costs[i, j] < _ALIKE)

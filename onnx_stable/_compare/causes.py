@@ -42,6 +42,10 @@ def range_cause(value: Value, true: Any) -> Cause | None:
     return Cause.UNDERFLOW if ((sizes > 0) & (sizes < form.smallest_normal)).any() else None
 
 
+def _adds(op: str) -> bool:
+    return op in ("Add", "Sub", "Sum") or traits(op).sums
+
+
 class MadeErrors(Observer):
     """For each node, the error that it makes alone on the values that the observed run has."""
 
@@ -115,6 +119,7 @@ class Diagnosis:
         region = self.region
         if len(core) == 1 and core.nodes[0].bodies and (inner := self._inside(wrong or Side.ON)):
             region, worst = Region(core.graph, [inner[0]]), inner[1]
+            cause = Cause.CANCELLATION if cause is Cause.ROUNDING and _adds(inner[0].op) else cause
         inherited = self._inherited()
         return Departure.at(
             region,
@@ -156,8 +161,7 @@ class Diagnosis:
             return Cause.OVERFLOW if Cause.OVERFLOW in causes else Cause.UNDERFLOW
         if any("Quantize" in node.op for node in self.region):
             return Cause.QUANTISATION
-        adds = shown and (shown.op in ("Add", "Sub", "Sum") or traits(shown.op).sums)
-        return Cause.CANCELLATION if adds else Cause.ROUNDING
+        return Cause.CANCELLATION if shown and _adds(shown.op) else Cause.ROUNDING
 
     def _inside(self, side: Side) -> tuple[Node, Error] | None:
         """The first node of a subgraph that is off by itself."""

@@ -116,7 +116,14 @@ class Comparison:
         steps = self._units
         while steps and len(found) < most and (not found or differs(Region(self._graph, steps))):
             region = self._narrowed(steps, differs)
-            found.append(self.diagnosed(region))
+            new = self.diagnosed(region)
+            if (
+                found
+                and found[-1].cause is new.cause
+                and any(n in found[-1].region for n in new.region)
+            ):
+                new = found.pop().joined(new)  # as the two operands of one cancellation
+            found.append(new)
             later = (step for step in steps if step.outputs[0].serial > region.values[-1].serial)
             steps = [step for step in later if step not in found[-1].region]
         # Once an output is ruined, by how much says little, so the earlier comes first.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
@@ -95,6 +95,12 @@ class Departure:
             region,
             inputs,
         )
+
+    def joined(self, other: Departure) -> Departure:
+        region = (self.region | other.region).closed()
+        both = Departure.at(region, self.cause, self.inputs, None)
+        place: Any = {key: getattr(both, key) for key in ("values", "nodes", "formula", "region")}
+        return replace(max(self, other, key=lambda each: each.effect), **place)
 
     @property
     def account(self) -> str:

@@ -16,7 +16,7 @@ import numpy as np
 
 from onnx_stable._errors import InputError
 from onnx_stable._graph.formats import FORMATS, SINGLE, Format, is_floating
-from onnx_stable._graph.operators import CASTING
+from onnx_stable._graph.operators import CASTING, Layout, family
 from onnx_stable._graph.shapes import shape_of
 from onnx_stable._graph.values import Array, Value
 
@@ -25,6 +25,7 @@ _SOUND = 10  # times a type's tolerance: two sound runtimes add up long sums in 
 _ORDINARY = 128  # as the x in x * sigmoid(x), at which the sigmoid is subnormal
 _ENOUGH = 8  # values, for their range to tell their spread
 _MASK, _MASK_GAP = -1e4, 100
+_KEEPING_PLACES = family(lambda op: op.layout is Layout.EACH) | CASTING | {"Transpose"}
 
 
 @dataclass(frozen=True)
@@ -174,8 +175,13 @@ class Spread:
             yield (at, rows.shape[1]), place, rows
 
     def _places(self, shape: tuple[int, ...]) -> list[Any]:
-        value = self._value.same
-        while value.op in CASTING or value.op.endswith(("QuantizeLinear", "DequantizeLinear")):
+        value, axes = self._value.same, [*range(len(shape))]  # where each of its axes ends up
+        while value.op in _KEEPING_PLACES or value.op.endswith(
+            ("QuantizeLinear", "DequantizeLinear")
+        ):
+            if value.op == "Transpose":
+                order = value.attribute("perm") or range(len(axes))[::-1]
+                axes = [axes[at] for at in np.argsort(order)]
             value = value.inputs[0]
         if value.op == "Concat" and -len(shape) <= (axis := value.attribute("axis")) < len(shape):
             shapes = [
@@ -183,7 +189,7 @@ class Spread:
             ]
             sizes = [each[axis] if len(each) == len(shape) else None for each in shapes]
             ends = [0, *itertools.accumulate(n for n in sizes if isinstance(n, int) and n)]
-            if ends[-1] == shape[axis]:
-                before = (slice(None),) * (axis % len(shape))
+            if ends[-1] == shape[axes[axis]]:
+                before = (slice(None),) * axes[axis]
                 return [(*before, slice(*pair)) for pair in itertools.pairwise(ends)]
         return [...]

@@ -124,6 +124,7 @@ class TwoFiles(Comparison):
         else:
             cause, wrong = Cause.CHANGED_GRAPH, Side.AGAINST
             detail = f"the other has {formula(theirs.values[-1], theirs)}" if theirs else ""
+            ours |= self._read_otherwise(ours, theirs)
         near = self.judge.of([value for value in region.values if value in self._pairs])
         try:
             worst = near.error(*(self._values(r, region, near.truth) for r in self.sides.values()))
@@ -132,6 +133,16 @@ class TwoFiles(Comparison):
         effect, inherited = self._effect(region) or self.error.size, self._inherited(region)
         facts: Any = {"wrong": wrong, "detail": detail, "inherited": inherited, "effect": effect}
         return Departure.at(ours, cause, self._truth.feeds, worst, **facts)
+
+    def _read_otherwise(self, ours: Region, theirs: Region) -> list[Node]:
+        """Nodes that the other file puts between two of ours are a change to either."""
+
+        def readers(region: Region, value: Value) -> set[str]:
+            return {node.op for node in region if value in node.reads}
+
+        shared = (v for v in ours.inputs if self._pairs.get(v) in theirs.inputs)
+        changed = (v for v in shared if readers(ours, v) != readers(theirs, self._pairs[v]))
+        return [value.step for value in changed if value.step] if len(theirs) > len(ours) else []
 
     def _inherited(self, region: Region) -> float:
         given = [value for value in self._inputs(region) if value.step]

@@ -117,6 +117,7 @@ class Differ(ExitStack):
         if folder is not None and departures:
             case = reproducer.save(folder, worst.excerpt(departures[0]), departures[0], self._limit)
         on, against = self._on, self._against
+        self._notes += self._referee.library.notes
         return Difference(
             on.source.name,
             against.source.name if self._has_other else None,

@@ -121,7 +121,7 @@ class Repairer:
             best.changes,
             departures,
             *seconds,
-            [*self._source.warnings, *self._doubts, *doubts],
+            [*self._source.warnings, *self._doubts, *self._referee.library.notes, *doubts],
             best.source,
             self.sample_files,
         )

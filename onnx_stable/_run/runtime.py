@@ -87,7 +87,8 @@ class Runtime:
                 raise InputError(f"cannot use the GPU: {error}") from None
 
     def session(self, model: onnx.ModelProto | Path, *, threads: int = 1) -> Session:
-        source = str(model) if isinstance(model, Path) else model.SerializeToString()
+        # The child process stays in the folder in which it was started.
+        source = str(model.absolute()) if isinstance(model, Path) else model.SerializeToString()
         return Session(self.name, source, self.optimize, str(self.library or ""), threads)
 
     @contextmanager

@@ -15,6 +15,7 @@ from onnx_stable._graph.dtypes import FLOAT64
 from onnx_stable._graph.formats import is_floating, retyped
 from onnx_stable._graph.operators import traits
 from onnx_stable._graph.values import Node
+from onnx_stable._records import some_of
 from onnx_stable._run.child import Crashed, OverLimit
 from onnx_stable._run.interpreter import RunError
 from onnx_stable._run.stepper import Kernel, Stepper
@@ -27,6 +28,11 @@ class Library:
         self._stepper = stepper
         self._kernels: dict[Node, Kernel] = {}
         self.borrowed: set[Node] = set()  # onnxruntime's float32 is all that there is for these
+
+    @property
+    def notes(self) -> list[str]:
+        names = some_of(sorted(node.label for node in self.borrowed))
+        return [f"the referee took onnxruntime's word for these nodes: {names}"] if names else []
 
     def as_run(self, step: Node, arguments: list[Any]) -> Sequence[Any]:
         """By onnxruntime, in float32 unless the model has float64 there."""

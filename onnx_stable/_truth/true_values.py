@@ -160,6 +160,11 @@ class TrueValues:
                 isinstance(x, Exact) for x in arguments
             ):
                 return result ^ (arguments[0] == arguments[1])
+            if step.op in ("DFT", "STFT") and is_floating(result):  # its weights are rounded too
+                typical = np.abs(result).mean(
+                    (_transformed_axis(step, arguments), -1), keepdims=True
+                )
+                return result + size * typical * random.uniform(-1, 1, result.shape)
             if step not in self._logs_of_sums and step.op not in ENDING_IN_A_LOG:
                 return result
             noise = _ROUNDINGS * self.form.roundoff * random.uniform(-1, 1)
@@ -221,6 +226,13 @@ class TrueValues:
         ]
 
 
+def _transformed_axis(step: Node, arguments: list[Any]) -> int:
+    if step.op == "DFT" and step.outputs[0].graph.opset < 20:
+        return int(step.attributes.get("axis", 1))
+    is_given = step.op == "DFT" and len(arguments) > 2 and arguments[2] is not None
+    return int(arguments[2].item()) if is_given else -2
+
+
 def shaken_weight(array: Array, size: float, seed: int) -> Array:
     """Equal elements move together. Whole numbers and lone constants are taken to be exact."""
     wide = array.astype(np.float64)
@@ -235,7 +247,11 @@ def shaken_weight(array: Array, size: float, seed: int) -> Array:
 
 def _hashed(array: Array, seed: int) -> Array:
     """A number between -1 and 1 for each distinct value."""
-    bits = np.asarray(array, np.float32).view(np.uint32)
+    if array.itemsize == 8:  # all its digits count, or close values would move as one
+        halves = np.array(array)[..., None].view(np.uint32)
+        bits = halves[..., 0] * np.uint32(0x9E3779B1) ^ halves[..., 1]
+    else:
+        bits = np.asarray(array, np.float32).view(np.uint32)
     factor = np.uint32(np.random.default_rng(seed).integers(1 << 30, 1 << 31) * 2 + 1)
     return np.array((bits * factor).view(np.int32) * 2.0**-31)
 

@@ -1,9 +1,14 @@
 """Every form that `--inputs` takes, through the one reader."""
 
+import base64
+import io
 import json
+from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
+from files.samples import command
 from onnx import numpy_helper
 from verify.handmade import model
 
@@ -81,3 +86,67 @@ def test_no_samples(tmp_path):
     for given, problem in ((tmp_path, "holds no"), ([], "is empty"), (X, "not ndarray")):
         with pytest.raises(InputError, match=problem):
             Samples(given, ONE_INPUT)
+
+
+def test_lists_lines_and_subfolders_are_all_read(tmp_path):
+    one = {"x": X.tolist()}
+    saved = io.BytesIO()
+    np.save(saved, X)
+    encoded = {"array": base64.b64encode(saved.getvalue()).decode(), "polygraphy_class": "ndarray"}
+    (tmp_path / "list.json").write_text(json.dumps([one, one]))
+    (tmp_path / "lines.jsonl").write_text(f"{json.dumps(one)}\r\n\n{json.dumps(one)}")
+    (tmp_path / "polygraphy.json").write_text(json.dumps([{"x": encoded}]))
+    write_tensor(tmp_path / "deeper/tensor.pb", X)
+    write_tensor(tmp_path / "lone/input_0.pb", X)
+    (tmp_path / "notes.txt").write_text("no sample")
+    samples = Samples([tmp_path, tmp_path / "lone/input_0.pb"], ONE_INPUT)
+    assert [feeds["x"].tolist() for feeds in samples] == [X.tolist()] * 8
+    (doubt,) = samples.doubts
+    assert "skipped" in doubt and "notes.txt" in doubt
+
+
+def test_an_extra_array_and_a_blank_sample_get_notes():
+    samples = Samples([{"x": X, "label": 3}, {"x": 0 * X}, {"x": X[:0]}], ONE_INPUT)
+    assert [[*feeds] for feeds in samples] == [["x"]] * 3
+    extra, blank = samples.doubts
+    assert "label" in extra
+    assert "sample 1" in blank and "sample 2" in blank and "sample 0" not in blank
+
+
+@pytest.fixture
+def two_samples(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(model("y = Exp(x)", "float[N, 2] x", "float[N, 2] y"), "m.onnx")
+    Path("a.json").write_text('{"x": [[1, 2]]}')
+    Path("b.json").write_text('{"x": [[1, 200]]}')
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "m.onnx --inputs a.json b.json",
+        "--inputs a.json --inputs b.json m.onnx",
+        "--inputs b.json m.onnx",
+    ],
+)
+def test_a_shell_glob_and_the_older_spellings_reach_every_sample(two_samples, words):
+    run = command("check", *words.split(), "--json")
+    (checked,) = json.loads(run.out)["models"]
+    assert (run.status, checked["findings"][0]["sample"]) == (1, "b.json")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "half m.onnx -o a.json",
+        "repair m.onnx -o a.json",
+        "rewrite m.onnx --verify -o a.json",
+        "check m.onnx --report a.json",
+        "verify m.onnx m.onnx --report a.json",
+        "half m.onnx -o h.onnx --report a.json",
+    ],
+)
+def test_no_command_writes_over_a_sample(two_samples, words):
+    run = command(*words.split(), "--inputs", "a.json")
+    assert run.status == 2 and "would overwrite" in run.err
+    assert Path("a.json").read_text() == '{"x": [[1, 2]]}'

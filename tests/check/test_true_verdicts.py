@@ -1,0 +1,80 @@
+"""What is wrong never passes, and neither does what could not be judged."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from half.networks import with_weights
+from rules.sketch import parsed
+from verify.handmade import LOG_SIGMOID, model, number
+
+import onnx_stable
+from onnx_stable._graph.graph import Graph
+from onnx_stable._run.interpreter import RunError
+from onnx_stable._truth.referee import Referee
+from onnx_stable._truth.true_values import TrueValues
+
+
+def true_value(subject, **feeds):
+    return TrueValues(Referee(Graph(subject)), feeds).values[0]
+
+
+def test_an_infinity_that_becomes_a_wrong_number_fails():
+    clamped = number("tiny", 1e-30) + "p = Sigmoid(x) q = Max(p, tiny) y = Log(q)"
+    feeds = {"x": np.full((1, 6), -200, np.float32)}
+    result = onnx_stable.verify(model(LOG_SIGMOID), model(clamped), inputs=feeds)
+    assert any("true value is -200" in each for each in result.model.failures)
+
+
+def test_a_small_tail_is_judged_relatively():
+    x = np.float32([[-8e-7, 1, 2, 3, 4, 5]])
+    for first, passes in ((5e-6, False), (-8e-7, True)):
+        expected = {"y": np.array([[first, 1, 2, 3, 4, 5]])}
+        report = onnx_stable.check(model("y = Identity(x)"), inputs={"x": x}, expected=expected)
+        assert report.passed is passes
+
+
+@pytest.mark.parametrize("dtype", [np.int8, ml_dtypes.int4])
+def test_a_search_sees_through_quantised_weights(dtype):
+    subject = with_weights(
+        """g (float[1, 4] x) => (float[1, 4] y) {
+        w = DequantizeLinear(q, step) h = MatMul(x, w) y = Exp(h) }""",
+        q=np.eye(4).astype(dtype),
+        step=np.float32(0.5),
+    )
+    subject.opset_import[0].version = 21
+    assert [each.rule for each in onnx_stable.check(subject, search=True).findings] == [
+        "non-finite"
+    ]
+
+
+def test_a_referee_that_fails_gives_no_pass(monkeypatch):
+    def fail(*arguments):
+        raise RunError("out of its reach")
+
+    monkeypatch.setattr(Referee, "settle", fail)
+    subject, feeds = model("y = Tanh(x)"), {"x": np.ones((1, 6), np.float32)}
+    (finding,) = onnx_stable.check(subject, inputs=feeds).findings
+    assert finding.rule == "not-judged" and "out of its reach" in finding.breaks
+    with pytest.raises(onnx_stable.InputError, match="could judge none"):
+        onnx_stable.check(subject, search=True)
+
+
+def test_an_unused_optional_output_is_valid():
+    subject = parsed("""g (float[2, 3] x, int64[2] k) => (float y) {
+        y, "" = SoftmaxCrossEntropyLoss(x, k) }""")
+    feeds = {"x": np.zeros((2, 3), np.float32), "k": np.array([0, 2])}
+    assert true_value(subject, **feeds) == pytest.approx(np.log(3))
+    assert onnx_stable.check(subject, inputs=feeds).passed
+
+
+def test_a_row_of_zeros_normalises_to_zeros():
+    subject = parsed("g (float[2, 2] x) => (float[2, 2] y) { y = LpNormalization(x) }")
+    got = true_value(subject, x=np.float32([[0, 0], [3, 4]]))
+    np.testing.assert_allclose(got, [[0, 0], [0.6, 0.8]])
+
+
+def test_a_scattered_mean_is_no_minimum():
+    text = """g (float[2] x, int64[2] i, float[2] u) => (float[2] y) {
+        y = ScatterElements<reduction = "mean">(x, i, u) }"""
+    feeds = {"x": np.float32([3, 7]), "i": np.array([0, 0]), "u": np.float32([1, 5])}
+    np.testing.assert_allclose(true_value(parsed(text, opset=29), **feeds), [3, 7])
