@@ -99,6 +99,7 @@ _ROWS = {
     "Dropout": Op(_ALONG, moves=True, narrow_inputs=1),
     "Trilu": Op(_ALONG, 1, moves=True, is_exact=True),
     "CumSum": Op(_ALONG, 1, sums=True, inside=Inside.RUNNING),
+    "CumProd": Op(_ALONG, sums=True, multiplies=True, inside=Inside.RUNNING),
     "Softmax": Op(_ALONG, range=_FRACTION, sums=True, is_exponential=True),
     "LogSoftmax": Op(_ALONG, range=(-math.inf, 0.0), sums=True),
     "ReduceMax ReduceMin": Op(_REDUCE, 1, is_exact=True),

@@ -433,6 +433,7 @@ BALLS: dict[str, Operator] = {
     "Softmax": _softmax,
     "LogSoftmax": lambda call: _softmax(call).map(reals.log),
     "CumSum": functools.partial(_running, reals.add, ZERO),
+    "CumProd": functools.partial(_running, reals.multiply, ONE),
     "MatMul": lambda call: matmul(*call.inputs),
     "Gemm": _gemm,
     "Einsum": _einsum,

@@ -152,6 +152,7 @@ DOUBLES: dict[str, Operator] = {
     "Softmax": lambda call: np.exp(_log_softmax(call)),
     "LogSoftmax": _log_softmax,
     "CumSum": _running(np.cumsum, 0),
+    "CumProd": _running(np.cumprod, 1),
     "Gemm": _gemm,
     "LayerNormalization": _layer_norm,
     "LpNormalization": _lp_norm,

@@ -162,3 +162,12 @@ def test_an_uncured_model_is_written_with_status_1(folder):
 
 def test_the_referee_is_no_target(folder):
     assert_one_error(command("repair", "my model.onnx", "-o", "o.onnx", "--on", "exact"), "judges")
+
+
+def test_a_running_product_is_judged_and_cured():
+    text = """g (float[4] x) => (float[4] y) { axis = Constant<value = int64 {0}>()
+        p = CumProd(x, axis) s = Sqrt(p) y = Sqrt(s) }"""
+    model, x = parsed(text, opset=26, ir_version=13), np.float32([3e-30, 2e-30, 5e20, 7e20])
+    assert onnx_stable.diff(model, inputs={"x": x}).departures[0].cause == "underflow"
+    got = run(onnx_stable.repair(model, {"x": x}).model, x)
+    np.testing.assert_allclose(got, np.cumprod(x.astype(np.float64)) ** 0.25, 1e-6)
