@@ -5,7 +5,7 @@
     python benchmarks/diff.py hits CASES                 both tools, on cases with known culprits
     python benchmarks/diff.py growth                     a network, and one of ten times the depth
 
-Polygraphy runs with every tensor marked as an output, and names the first that fails its comparison.
+Polygraphy runs with every tensor marked as an output, and names the first that differs.
 """
 
 import json
@@ -23,13 +23,13 @@ from timing import print_table, processor
 POLYGRAPHY = """
 import sys, numpy as np
 from diff import first_mismatch
-sys.exit(bool(first_mismatch([sys.argv[1], sys.argv[2]], sys.argv[3:5], dict(np.load(sys.argv[5])))))
+sys.exit(bool(first_mismatch(sys.argv[1:3], sys.argv[3:5], dict(np.load(sys.argv[5])))))
 """
 TRIES = 20
 
 
 def first_mismatch(paths, runtimes, feeds):
-    """By Polygraphy's own comparison, at 1e-4. For a runtime that it lacks, it is given the values."""
+    """By Polygraphy's own comparison, at 1e-4. It is given the values, as it lacks runtimes."""
     from polygraphy import constants
     from polygraphy.backend.onnx import ModifyOutputs, OnnxFromPath
     from polygraphy.comparator import IterationResult, SimpleCompareFunc
@@ -63,7 +63,7 @@ def _kernel(runtime, model):
 
 
 def with_fault(model, at, renamed):
-    """The node's result is 30% too large in every second element. Only `renamed` loses the names."""
+    """The node's result is 30% too large in every second element."""
     faulty = onnx.ModelProto.FromString(model.SerializeToString())
     graph, name = faulty.graph, model.graph.node[at].output[0]
     graph.node[at].output[0] = "sound"

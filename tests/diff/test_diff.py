@@ -1,4 +1,4 @@
-"""`diff`: the place, the cause and the side at fault. Every fault here is planted or in the graph."""
+"""`diff`: the place, the cause and the side at fault. No test needs a runtime to be wrong."""
 
 import json
 import re

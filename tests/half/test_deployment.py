@@ -33,7 +33,8 @@ def true_layers(feeds):
 
 def decoder():
     return with_weights(
-        """g (float[1, 1, 64] x, float[1, n, 64] past) => (float[1, 1, 64] y, float[1, m, 64] present)
+        """g (float[1, 1, 64] x, float[1, n, 64] past)
+        => (float[1, 1, 64] y, float[1, m, 64] present)
         { k = MatMul(x, w) present = Concat<axis = 1>(past, k)
           t = Transpose<perm = [0, 2, 1]>(present) s = MatMul(x, t) p = Softmax(s)
           y = MatMul(p, present) }""",
