@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import os
+import re
 import sys
 import warnings
+from contextlib import suppress
 from functools import partial
 from importlib import resources
 from pathlib import Path
@@ -66,7 +68,8 @@ def session(
 
     It takes InferenceSession's arguments, and a ModelProto too. The library is registered on
     `sess_options`, which may be used for any number of sessions. On a GPU for which the library has
-    no kernels it is left out, so that the embedded standard forms run there.
+    no kernels, or whose driver is too old for them, it is left out, so that the embedded standard
+    forms run there.
     """
     runtime = import_onnxruntime()
     options = runtime.SessionOptions() if sess_options is None else sess_options
@@ -79,6 +82,7 @@ def session(
     names = (each[0] if isinstance(each, tuple) else each for each in providers or ())
     gpus = _GPUS.intersection(names).intersection(runtime.get_available_providers())
     if gpus and not (_CUDA in gpus and has_cuda_kernels()):
+        outdated = _outdated_driver() if _CUDA in gpus else ""
         if _holds_library(options):
             cause = "it is already registered on these options; use new ones"
         else:
@@ -90,8 +94,12 @@ def session(
                 cause = "an op has lost its standard form; `rewrite --mode custom` gives it back"
             else:
                 if gpus.intersection(started.get_providers()):
+                    if outdated:
+                        warnings.warn(f"{outdated}; the embedded forms run instead", stacklevel=2)
                     return started
                 cause = ""  # no GPU started, and on the CPU the kernels are faster
+        if cause and outdated:  # its kernels would load, and fail at the first run
+            raise InputError(f"{outdated}, and the library cannot be left out: {cause}")
         if cause:
             warnings.warn(
                 f"the custom ops will run on the CPU, since the library has no kernels for "
@@ -110,7 +118,24 @@ def _holds_library(options: Any) -> bool:
 
 
 def has_cuda_kernels() -> bool:
-    return build_info().get("cuda_kernels", _NO_CUDA) != _NO_CUDA
+    """That this machine's driver can run."""
+    return build_info().get("cuda_kernels", _NO_CUDA) != _NO_CUDA and not _outdated_driver()
+
+
+def _outdated_driver() -> str:
+    """Why the driver refuses the CUDA runtime that is linked into the library, if it does."""
+    built = re.match(r"nvcc (\d+)", build_info().get("cuda_kernels", ""))
+    if not built or not 0 < (offered := _driver_version() // 1000) < int(built[1]):
+        return ""
+    return f"the custom ops need a driver for CUDA {built[1]}, and this one is for CUDA {offered}"
+
+
+def _driver_version() -> int:
+    """As 12040 for CUDA 12.4, or 0 without a driver. Asking starts no device."""
+    version = ctypes.c_int(0)
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value
 
 
 def build_info() -> dict[str, str]:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import NamedTuple
 
 from onnx_stable._analysis.facts import length_along
-from onnx_stable._build.builder import END, builder_of, exp, floor, saturated, where
+from onnx_stable._build.builder import END, Builder, builder_of, exp, floor, saturated, where
 from onnx_stable._build.fused import labelled
 from onnx_stable._graph.dims import Axes
-from onnx_stable._graph.dtypes import FLOAT32, INT32, INT64
+from onnx_stable._graph.dtypes import INT32, INT64
 from onnx_stable._graph.formats import largest, smallest_normal
 from onnx_stable._graph.shapes import assume_shape, rank_of, shape_of
 from onnx_stable._graph.values import Value
@@ -19,6 +20,7 @@ from onnx_stable.rewriters.forms.scaled import Scaled
 FEW_TERMS = 8  # up to here the exact way costs little more than the quick one and its test
 _WIDEST_WINDOW = 32
 _MOST_ROUNDS = 3
+_STRIDES = (1, 8, 64, 1024, 32768)  # of the rounds along an axis of unknown length
 _HALF_MARGIN = 3e-5
 
 
@@ -110,32 +112,48 @@ def _by_windows(x: Scaled, axis: int, *, exclusive: bool, reverse: bool) -> Scal
     zero = (builder.constant(n, slab.dtype) for n in (0, -largest(slab.dtype)))
     pairs = zip((builder.spread(each, slab) for each in zero), terms, strict=True)
     sums = Partial(*(builder.op("Concat", *(p[::-1] if reverse else p), axis=axis) for p in pairs))
-    length = builder.size_along(terms.level, axis)
-    rounds, width = _windows(length, length_along(shape, Axes((axis,))))
-    positions, steps = _count_to(length + 1), builder.unsqueeze(_count_to(width), (1,))
-    for _ in range(rounds):
+    known = length_along(shape, Axes((axis,)))
+    positions, length = _positions(sums.level, axis, known)
+    for window_steps in _windows(positions, known):
+        steps = builder.unsqueeze(window_steps, (1,))
         if reverse:
             earlier = where(positions + steps > length, length, positions + steps)
         else:
             earlier = where(positions < steps, 0, positions - steps)
         window = Partial(*(builder.op("Gather", each, earlier, axis=axis) for each in sums))
-        sums, steps = window.summed(axis - (axis < 0)), steps * width
+        sums = window.summed(axis - (axis < 0))
     start, end = (0, -1) if exclusive != reverse else (1, END)
     trimmed = (builder.slice(each, axis, start, end) for each in sums)
     return Partial(*(assume_shape(each, shape) for each in trimmed)).as_scaled()
 
 
-def _count_to(end: Value) -> Value:
-    builder = builder_of(end)
-    return builder.op("Range", builder.constant(0, INT64), end, builder.constant(1, INT64))
+def _range(builder: Builder, end: int, step: int = 1) -> Value:
+    return builder.op("Range", *(builder.constant(n, INT64) for n in (0, end, step)))
 
 
-def _windows(length: Value, known: int | None) -> tuple[int, Value]:
-    """How many rounds cover the length, and a width for them."""
-    builder = builder_of(length)
+def _positions(padded: Value, axis: int, known: int | None) -> tuple[Value, Value]:
+    """0 to the length, and the length. Counted, as a GPU leaves shape arithmetic to the CPU."""
+    builder, rank = builder_of(padded), rank_of(padded)
     if known is not None:
-        rounds = next((r for r in (1, 2) if known <= _WIDEST_WINDOW**r), _MOST_ROUNDS)
-        return rounds, builder.constant(max(1, math.ceil(known ** (1 / rounds))), INT64)
-    # A cube root, of a number that fits float16 and with room for its rounding.
-    root = builder.cast(length / 512 + 1, FLOAT32) ** (1 / _MOST_ROUNDS) * 8.1
-    return _MOST_ROUNDS, builder.cast(root, INT64) + 1
+        return _range(builder, known + 1), builder.constant(known, INT64)
+    if rank is None:
+        size = builder.slice(builder.shape(padded), 0, axis, axis + 1 or END)
+    else:
+        others = Axes(tuple(each for each in range(rank) if each != axis))
+        size = builder.op("Shape", builder.reduce("ReduceSum", padded, others, False))
+    ones = builder.op("Expand", builder.constant(1, INT64), size)
+    positions = builder.op("CumSum", ones, builder.constant(0, INT64)) - 1
+    return positions, builder.reduce("ReduceSum", ones, Axes(), False) - 1
+
+
+def _windows(positions: Value, known: int | None) -> list[Value]:
+    """How far back each round reaches. An unknown length cuts its windows short by itself."""
+    builder = builder_of(positions)
+    if known is None:
+        return [
+            builder.op("Slice", positions, *(builder.integers(n) for n in (0, end, 0, step)))
+            for step, end in itertools.pairwise([*_STRIDES, END])
+        ]
+    rounds = next((r for r in (1, 2) if known <= _WIDEST_WINDOW**r), _MOST_ROUNDS)
+    width = max(1, math.ceil(known ** (1 / rounds)))
+    return [_range(builder, width ** (r + 1), width**r) for r in range(rounds)]

@@ -9,11 +9,13 @@ CORPUS/*/model.onnx. Needs onnxruntime-gpu, and a GPU or the libraries of stand_
 
 import contextlib
 import io
+import os
 import re
 import sys
 import warnings
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -96,12 +98,27 @@ def library_faults():
         yield "session chose wrongly between the kernels and the embedded form"
     if bool(library_for(Graph(fused), "cuda")) != has_kernels:
         yield "verify chose wrongly between the kernels and the embedded form"
+    if has_kernels and "stand-ins" in os.environ.get("LD_LIBRARY_PATH", ""):
+        yield from old_driver_faults(fused)
     del fused.functions[:]
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
         moved = on_cpu(started(fused))
     if bool(moved) == has_kernels or bool(moved) != any("CPU" in str(w.message) for w in seen):
         yield "an op without its function is misplaced, or moved without a warning"
+
+
+def old_driver_faults(fused):
+    with mock.patch.dict(os.environ, DRIVER_VERSION="11080"):
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always")
+            parts = started(fused).get_provider_graph_assignment_info()
+        if any(n.domain == "onnx_stable" for part in parts for n in part.get_nodes()):
+            yield "session chose the kernels under a driver that is too old"
+        if not any("driver" in str(each.message) for each in seen):
+            yield "session did not warn of a driver that is too old"
+        if library_for(Graph(fused), "cuda"):
+            yield "verify chose the kernels under a driver that is too old"
 
 
 def main():

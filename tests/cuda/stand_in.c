@@ -4,6 +4,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+// The driver's own call. DRIVER_VERSION=12040 makes it one for CUDA 12.4.
+int cuDriverGetVersion(int* version) {
+  const char* given = getenv("DRIVER_VERSION");
+  return *version = given ? atoi(given) : CUDART_VERSION, 0;
+}
+
 cudaError_t cudaGetDeviceCount(int* count) { return *count = 1, cudaSuccess; }
 cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
 

@@ -32,7 +32,8 @@ def build(folder):
             "".join(f"__attribute__((weak)) int {name}(void) {{ return 0; }}\n" for name in names)
         )
         versions.write_text(f"{library} {{ global: *; }};")
-        by_hand = [Path(__file__).with_name("stand_in.c")] * library.startswith("libcudart")
+        is_asked = library == DRIVER or library.startswith("libcudart")
+        by_hand = [Path(__file__).with_name("stand_in.c")] * is_asked
         linking = ["-shared", "-cudart=none", f"-Xlinker=--version-script={versions}"]
         output_of("nvcc", "-Xcompiler=-fPIC", *linking, source, *by_hand, "-o", folder / library)
 

@@ -97,3 +97,24 @@ def test_the_library_is_left_out_on_a_gpu_for_which_it_has_no_kernels(
     monkeypatch.setattr(_native, "has_cuda_kernels", lambda: has_kernels)
     onnx_stable.session(MODEL, providers=[(provider, {}), CPU])
     assert seen == registered
+
+
+@needs_library
+@pytest.mark.parametrize(("driver", "usable"), [(12080, False), (13000, True), (14000, True)])
+def test_the_library_is_left_out_under_a_driver_that_is_too_old(
+    monkeypatch, recwarn, driver, usable
+):
+    def start(model, options, *more):
+        return SimpleNamespace(get_providers=lambda: [CUDA], fused=_native._holds_library(options))
+
+    monkeypatch.setattr(ort, "InferenceSession", start)
+    monkeypatch.setattr(ort, "get_available_providers", lambda: [CUDA, CPU])
+    monkeypatch.setattr(_native, "build_info", lambda: {"cuda_kernels": "nvcc 13.1.80 for 80-real"})
+    monkeypatch.setattr(_native, "_driver_version", lambda: driver)
+    assert onnx_stable.session(MODEL, providers=[CUDA]).fused == usable
+    assert ["driver for CUDA 13" in str(each.message) for each in recwarn] == [True] * (not usable)
+    if not usable:
+        options = ort.SessionOptions()
+        options.register_custom_ops_library(str(onnx_stable.library_path()))
+        with pytest.raises(onnx_stable.InputError, match="already registered"):
+            onnx_stable.session(MODEL, options, [CUDA])

@@ -25,6 +25,7 @@ def session(model, provider=CPU, library=False, optimize=True):
         options.register_custom_ops_library(str(onnx_stable.library_path()))
     if provider != CPU:
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+        provider = (provider, {"use_tf32": "0"})  # whose products keep only ten bits
     return onnxruntime.InferenceSession(model.SerializeToString(), options, [provider])
 
 

@@ -1,4 +1,5 @@
-// Checks the CUDA kernels on a GPU, then times each beside a device-to-device copy.
+// Checks the CUDA kernels on a GPU, launched directly and from a captured graph. Then times each
+// beside a device-to-device copy that reads and writes as many bytes.
 #include <algorithm>
 #include <stdexcept>
 
@@ -7,6 +8,20 @@
 namespace {
 
 using namespace checks;
+
+// In the strictest mode, as onnxruntime captures. The second replay finds the first one's scratch.
+void from_a_graph(const std::function<void()>& queue, bool keeps_inputs) {
+  cudaGraph_t graph;
+  cudaGraphExec_t replay;
+  must(cudaStreamBeginCapture(the_stream(), cudaStreamCaptureModeGlobal));
+  queue();
+  must(cudaStreamEndCapture(the_stream(), &graph));
+  must(cudaGraphInstantiateWithFlags(&replay, graph, 0));
+  for (int i = 0; i <= keeps_inputs; ++i) must(cudaGraphLaunch(replay, the_stream()));
+  must(cudaStreamSynchronize(the_stream()));
+  must(cudaGraphExecDestroy(replay));
+  must(cudaGraphDestroy(graph));
+}
 
 // The best time of one call, in microseconds.
 double time_of(const std::function<void()>& call) {
@@ -39,30 +54,43 @@ Bytes normal_bytes(Type type, int64_t count) {
   return bytes;
 }
 
-void time_case(const Case& test) {
-  Problem problem = plan(test.signature(), test.attributes, test.type, test.shapes);
+// A case with its tensors on the device.
+struct Loaded {
+  Problem problem;
   std::deque<DeviceBytes> tensors;
-  const auto tensor = [&](const Shape& shape) {
-    return tensors.emplace_back(normal_bytes(test.type, element_count(shape))).data();
-  };
-  const std::vector<Shape> results = output_shapes(test.signature(), test.attributes, test.shapes);
-  for (size_t i = 0; i < test.shapes.size(); ++i) problem.input[i] = tensor(test.shapes[i]);
-  for (size_t i = 0; i < results.size(); ++i) problem.output[i] = tensor(results[i]);
-  void* spare = tensor(test.shapes[0]);
-  const size_t bytes = element_count(test.shapes[0]) * size_of(test.type);
+  size_t bytes = 0;  // of all inputs and outputs
 
-  const double kernel = time_of([&] { onnx_stable::cuda::run(problem, {}, the_stream()); });
+  explicit Loaded(const Case& test)
+      : problem(plan(test.signature(), test.attributes, test.type, test.shapes)) {
+    const auto tensor = [&](const Shape& shape) {
+      bytes += element_count(shape) * size_of(test.type);
+      return tensors.emplace_back(normal_bytes(test.type, element_count(shape))).data();
+    };
+    const auto results = output_shapes(test.signature(), test.attributes, test.shapes);
+    for (size_t i = 0; i < test.shapes.size(); ++i) problem.input[i] = tensor(test.shapes[i]);
+    for (size_t i = 0; i < results.size(); ++i) problem.output[i] = tensor(results[i]);
+  }
+
+  void run() const { onnx_stable::cuda::run(problem, {}, the_stream()); }
+};
+
+void time_case(const Case& test) {
+  const Loaded loaded(test);
+  const Bytes half(loaded.bytes / 2);
+  const DeviceBytes from(half), to(half);
+  const double kernel = time_of([&] { loaded.run(); });
   const double copy = time_of([&] {
-    must(cudaMemcpyAsync(spare, problem.input[0], bytes, cudaMemcpyDeviceToDevice, the_stream()));
+    must(cudaMemcpyAsync(to.data(), from.data(), half.size(), cudaMemcpyDeviceToDevice,
+                         the_stream()));
   });
-  std::printf("| %s | %.1f | %.1f | %.2f |\n", test.describe().c_str(), kernel, copy,
-              kernel / copy);
+  std::printf("| %s | %.1f | %.0f | %.0f%% |\n", test.describe().c_str(), kernel,
+              loaded.bytes / kernel / 1000, 100 * copy / kernel);
 }
 
 void time_all() {
   const Shape row_shapes[] = {
       {65536, 256}, {256, 50257}, {1600000, 10}, {48, 21, 128, 128}, {1, 1 << 24}};
-  std::puts("\n| Case | Kernel, us | Copy of the first input, us | Ratio |\n|---|---|---|---|");
+  std::puts("\n| Case | us | GB/s | Share of copy bandwidth |\n|---|---|---|---|");
   for (const Signature& signature : kSignatures) {
     if (signature.family == Family::Program) continue;  // its time is that of its program
     const bool on_rows = runs_on_rows(signature.family);
@@ -88,7 +116,17 @@ int main(int argc, char** argv) try {
     std::printf("No usable GPU: %s\n", cudaGetErrorString(error));
     return 2;
   }
-  const int status = check_all({{device.name, run_on_device}}, argc, argv);
+  std::vector<Runner> runners{{device.name, run_on_device<at_once>}};
+  if (device.memoryPoolsSupported) {
+    // onnxruntime too runs a model before it captures it. That makes the pool of scratch memory.
+    const Loaded first({Op::LogMatMulExp, {{64, 64}, {64, 64}}});
+    first.run();
+    must(cudaStreamSynchronize(the_stream()));
+    runners.push_back({"a captured graph", run_on_device<from_a_graph>});
+  } else {
+    std::puts("This device has no memory pools, so no graph is captured.");
+  }
+  const int status = check_all(runners, argc, argv);
   if (status == 0 && argc == 1) time_all();
   return status;
 } catch (const std::runtime_error& error) {

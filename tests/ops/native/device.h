@@ -19,9 +19,10 @@ inline void must(cudaError_t error) {
   std::exit(1);
 }
 
+// Non-blocking, as onnxruntime's are: work that strays to the default stream is not waited for.
 inline cudaStream_t the_stream() {
   static cudaStream_t stream = nullptr;
-  if (!stream) must(cudaStreamCreate(&stream));
+  if (!stream) must(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
   return stream;
 }
 
@@ -44,11 +45,16 @@ class DeviceBytes {
   void* block_ = nullptr;
 };
 
+// Sees to it that `queue` takes effect. It may take effect twice if it leaves its inputs intact.
+using Submit = void (*)(const std::function<void()>& queue, bool keeps_inputs);
+
+inline void at_once(const std::function<void()>& queue, bool) { queue(); }
+
 // Runs a problem on the device. Every fifth time one tensor is misaligned, as a view of a larger
 // buffer may be, and vector loads must then be avoided. Every third time one output lies over one
 // input, exactly or an element further on.
-inline void run_on_device(Problem problem, const std::vector<Bytes>& inputs,
-                          std::vector<Bytes>& outputs) {
+template <Submit submit>
+void run_on_device(Problem problem, const std::vector<Bytes>& inputs, std::vector<Bytes>& outputs) {
   static size_t calls = 0;
   const size_t element = size_of(problem.type);
   const size_t misaligned = ++calls % 5 ? SIZE_MAX : calls / 5 % (inputs.size() + 1);
@@ -76,7 +82,7 @@ inline void run_on_device(Problem problem, const std::vector<Bytes>& inputs,
     problem.output[i] = i == over && !outputs[i].empty() ? shared + offset : upload(outputs[i]);
     sizes.output[i] = outputs[i].size();
   }
-  onnx_stable::cuda::run(problem, sizes, the_stream());
+  submit([&] { onnx_stable::cuda::run(problem, sizes, the_stream()); }, under == SIZE_MAX);
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (outputs[i].empty()) continue;
     must(cudaMemcpyAsync(outputs[i].data(), problem.output[i], outputs[i].size(),

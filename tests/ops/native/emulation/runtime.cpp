@@ -165,7 +165,7 @@ cudaError_t cudaMemPoolCreate(cudaMemPool_t* pool, const cudaMemPoolProps* prope
   return properties->location.id == 0 ? cudaSuccess : cudaErrorInvalidValue;
 }
 
-cudaError_t cudaStreamCreate(cudaStream_t* stream) {
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
   static char only;
   *stream = reinterpret_cast<cudaStream_t>(&only);
   return cudaSuccess;
