@@ -26,6 +26,8 @@ from onnx_stable._torch.example import Example
 from onnx_stable._truth.referee import Referee
 from onnx_stable._truth.true_values import TrueValues
 
+_REMEDY = "`repair=True` may cure it"
+
 
 class Agreement:
     def __init__(self, example: Example, program: Any, source: _files.Source) -> None:
@@ -43,6 +45,11 @@ class Agreement:
             results = self._results()
             if any(map(is_random, all_nodes(self._graph.model.graph.node))):
                 return ["the model draws random numbers, so it was run but not compared"]
+            if precise is own and (error := self._judge.error(results)).wrong:
+                return [
+                    f"the export is not as accurate as float64: {error}; {_REMEDY}",
+                    "the module does not run in float64, so it was not compared",
+                ]
             return list(self._compared(results, own, precise))
         except RunError as error:
             raise InputError(f"onnxruntime does not run the export: {error}") from None
@@ -73,7 +80,7 @@ class Agreement:
                 if (error := summed_up(value.name, got, own[at], changed, limit)).wrong:
                     raise self._mismatch(f"in {subject}, {error}")
                 error = summed_up(value.name, got, precise[at], from_precise, limit)
-                yield f"{subject} is not as accurate as float64: {error}; `repair=True` may cure it"
+                yield f"{subject} is not as accurate as float64: {error}; {_REMEDY}"
             elif (error := summed_up(value.name, got, own[at], from_own, limit)).wrong:
                 where = "where the module itself overflows or loses accuracy"
                 yield f"{subject} differs from the module {where}: {error}"

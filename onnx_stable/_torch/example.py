@@ -10,11 +10,13 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import torch
+from torch.distributions import Distribution
 from torch.export.graph_signature import ConstantArgument
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from onnx_stable._errors import InputError
 from onnx_stable._graph.values import Array
+from onnx_stable._torch.translations import TRANSLATIONS
 
 _REFUSED = {
     "f": "call `save(path)` on the result",
@@ -33,9 +35,12 @@ class Example:
     def evaluating(self) -> Iterator[None]:
         modes = [(each, each.training) for each in self._module.modules()]
         self._module.eval()
+        validates = Distribution._validate_args
+        Distribution.set_default_validate_args(False)  # no export can branch on the data
         try:
             yield
         finally:
+            Distribution.set_default_validate_args(validates)
             for each, was_training in modes:
                 each.training = was_training
 
@@ -47,10 +52,15 @@ class Example:
                 raise InputError(f"export_torch takes no `{name}`: {remedy}")
         args, kwargs = tree_map_only(torch.Tensor, _copied, self._arguments)
         settings = {"verbose": False, **options, "dynamo": True, "optimize": False}
+        own = options.get("custom_translation_table") or {}
+        settings["custom_translation_table"] = {**TRANSLATIONS, **own}
         try:
             return torch.onnx.export(self._module, args, kwargs=kwargs, **settings)
         except Exception as error:
-            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            root: BaseException = error
+            while root.__cause__:
+                root = root.__cause__
+            cause = str(root).strip().partition("\n")[0]
             raise InputError(f"PyTorch cannot export the module: {cause}") from error
 
     def feeds(self, program: Any) -> dict[str, Array]:
@@ -64,11 +74,15 @@ class Example:
         state = [*module.named_buffers(), *(module.named_parameters() if in_float64 else ())]
         replaced = {name: convert(tensor) for name, tensor in state}
         args, kwargs = tree_map_only(torch.Tensor, convert, self._arguments)
+        default = torch.get_default_dtype()
         try:
+            torch.set_default_dtype(torch.float64 if in_float64 else default)
             with torch.no_grad():
                 results = torch.func.functional_call(module, replaced, args, kwargs)
         except Exception as error:
             raise InputError(f"the module does not run on these arguments: {error}") from error
+        finally:
+            torch.set_default_dtype(default)
         return _ports(results, program.exported_program.graph_signature.output_specs, "USER_OUTPUT")
 
 

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import mpmath as mp
 import numpy as np
 import onnx
 import pytest
@@ -24,6 +25,21 @@ import onnx_stable
 os.environ.setdefault("CI", "1")  # where Olive sends no telemetry
 olive = pytest.importorskip("olive")
 
+DECODER = """
+g (int64[batch, n] input_ids, int64[batch, total] attention_mask, int64[batch, n] position_ids,
+   float[batch, 1, past, 2] "past_key_values.0.key",
+   float[batch, 1, past, 2] "past_key_values.0.value")
+=> (float[batch, n, 2] y, float[batch, 1, total, 2] "present.0.key",
+    float[batch, 1, total, 2] "present.0.value")
+{
+    x = Gather(table, input_ids)
+    new = Unsqueeze(x, heads)
+    "present.0.key" = Concat<axis = 2>("past_key_values.0.key", new)
+    "present.0.value" = Concat<axis = 2>("past_key_values.0.value", new)
+    p = Sigmoid(x)
+    y = Log(p)
+}
+"""
 NAIVE = "g (float[n] x) => (float[n] y) { p = Sigmoid(x) y = Log(p) }"
 LOADER = """
 import numpy as np
@@ -32,6 +48,10 @@ from olive.data.registry import Registry
 @Registry.register_dataset()
 def saved_rows():
     return [{"x": row} for at in range(2) for row in np.load(f"samples/{at}.npz")["x"]]
+
+@Registry.register_dataset()
+def prompts():
+    return [{"input_ids": np.int64([0, 1, 2]), "attention_mask": np.int64([1, 1, 1])}]
 """
 
 
@@ -62,6 +82,7 @@ def result_in(folder):
     return onnx.load(path)
 
 
+@pytest.mark.slow
 def test_rewrite_from_the_command_line(folder):
     onnx.save(with_weights(NAIVE), "in.onnx")
     passes = {"type": "OnnxStableRewrite", "mode": "custom", "verify": True}
@@ -112,12 +133,42 @@ def test_half_with_a_data_config(folder):
     assert error_of(result_in(folder), UNSEEN, residual_truth(UNSEEN)) < ACCURATE
 
 
-@pytest.mark.parametrize(
-    ("settings", "phrase"),
-    [({}, "needs samples"), ({"inputs": "samples", "max_error": 1e-9}, "was not written")],
-)
-def test_a_failure_leaves_no_model(folder, settings, phrase):
+def test_a_failure_leaves_no_model(folder):
     onnx.save(residual_model(), "in.onnx")
-    with pytest.raises(onnx_stable.InputError, match=phrase):
-        run(workflow({"type": "OnnxStableHalf", **settings}))
+    with pytest.raises(onnx_stable.InputError, match="was not written"):
+        run(workflow({"type": "OnnxStableHalf", "inputs": "samples", "max_error": 1e-9}))
     assert not list((folder / "out").rglob("*.onnx"))
+
+
+def test_repair_cures_what_its_samples_show(folder):
+    text = (
+        "g (float[n] x) => (float[n] y) { u = Add(x, one) a = Sqrt(u) b = Sqrt(x) y = Sub(a, b) }"
+    )
+    onnx.save(with_weights(text, one=np.float32(1)), "in.onnx")
+    x = np.float32([1, 1e4, 1e9])
+    np.savez("x.npz", x=x)
+    run(workflow({"type": "OnnxStableRepair", "inputs": "x.npz", "max_error": 1e-5}))
+    (y,) = onnx_stable.session(result_in(folder)).run(None, {"x": x})
+    np.testing.assert_allclose(y, [float(mp.sqrt(int(n) + 1) - mp.sqrt(int(n))) for n in x], 1e-5)
+
+
+def test_a_repair_that_fails_leaves_no_model(folder):
+    onnx.save(with_weights(NAIVE), "in.onnx")
+    np.savez("x.npz", x=np.float32([-200, 0]))
+    with pytest.raises(onnx_stable.InputError, match="not repaired: at "):
+        run(workflow({"type": "OnnxStableRepair", "inputs": "x.npz", "keep": ["*"]}))
+    assert not list((folder / "out").rglob("*.onnx"))
+
+
+@pytest.mark.parametrize("name", ["OnnxStableRepair", "OnnxStableHalf"])
+def test_olive_completes_a_decoders_prompts_with_positions_and_a_cache(folder, name):
+    table = np.float32([[-200, 1], [2, -30], [0.5, -1]])
+    onnx.save(with_weights(DECODER, table=table, heads=np.int64([1])), "in.onnx")
+    (folder / "loader.py").write_text(LOADER)
+    data = {"name": "text", "user_script": "loader.py", "load_dataset_config": {"type": "prompts"}}
+    run(workflow({"type": name, "data_config": "text"}, data_configs=[data]))
+    ids, cache = np.int64([[0, 1, 2]]), np.zeros((1, 1, 0, 2), np.float32)
+    feeds = dict.fromkeys(["input_ids", "attention_mask", "position_ids"], ids)
+    feeds |= {f"past_key_values.0.{part}": cache for part in ("key", "value")}
+    (y,) = onnx_stable.session(result_in(folder)).run(["y"], feeds)
+    np.testing.assert_allclose(y[0], -np.logaddexp(0, -table.astype(float)), 1e-3)

@@ -1,20 +1,29 @@
 """export_torch and ONNXProgram. Skipped without PyTorch; .ci/integrations installs it."""
 
 import copy
+import math
 
+import mpmath as mp
 import numpy as np
 import onnxruntime as ort
 import pytest
+from test_formulas import true_gammainc, true_ndtri
 
 import onnx_stable
 
 torch = pytest.importorskip("torch")
-pytest.importorskip("onnxscript")
+onnxscript = pytest.importorskip("onnxscript")
 F = torch.nn.functional
+CANCELLING = [1e6, 2.0], [0.5, 3e7]
 
 
 def module_of(function):
     return type("Function", (torch.nn.Module,), {"forward": staticmethod(function)})()
+
+
+def unary(function):
+    """The exporter needs a signature, which PyTorch's own functions lack."""
+    return module_of(lambda x: function(x))
 
 
 def run(result, *arrays):
@@ -99,6 +108,7 @@ def test_random_numbers_are_not_compared():
         (torch.nn.ReLU(), {"optimize": True}, "deletes small epsilons"),
         (torch.nn.ReLU(), {"opset": 18}, "takes no `opset`"),
         (torch.nn.Linear(5, 5), {}, "PyTorch cannot export"),
+        (unary(torch.special.airy_ai), {}, "No ONNX function.*airy_ai"),
     ],
 )
 def test_bad_usage_names_the_cause(module, options, phrase):
@@ -112,3 +122,124 @@ def test_rewrite_takes_an_onnx_program():
     assert not onnx_stable.check(program).passed
     assert run(onnx_stable.rewrite(program), np.float32([-200]))[0].tolist() == [-200]
     assert program.model_proto == before
+
+
+SPECIAL = {
+    "lgamma": (torch.lgamma, lambda x: mp.loggamma(x).real, [-7.5, -0.25, 1e-30, 1.5, 1e20]),
+    "digamma": (torch.digamma, mp.digamma, [-7.25, 1e-30, 1.5, 1e20]),
+    "erfinv": (torch.erfinv, mp.erfinv, [-0.9999999, 1e-30, 0.5]),
+    "ndtri": (torch.special.ndtri, true_ndtri, [1e-37, 0.3, 0.9999999]),
+    "quantile": (
+        lambda p: torch.erfinv(2 * p - 1),
+        lambda p: true_ndtri(p) / mp.sqrt(2),
+        [1e-37, 1e-9, 0.9],
+    ),
+    "gammainc": (lambda x: torch.igamma(x, 2 * x), lambda x: true_gammainc(x, 2 * x), [0.1, 9]),
+}
+
+
+@pytest.mark.parametrize("name", SPECIAL)
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
+def test_special_functions_export(name, dtype):
+    function, true, points = SPECIAL[name]
+    x = np.array(points, dtype)
+    result = onnx_stable.export_torch(unary(function), torch.full_like(torch.tensor(x), 0.25))
+    assert not result.warnings and {node.domain for node in result.model.graph.node} == {""}
+    with mp.workprec(120):
+        expected = [float(true(mp.mpf(float(each)))) for each in x]
+    np.testing.assert_allclose(run(result, x)[0], expected, 16 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(("given", "gives"), [("int64", "float32"), ("float16", "float16")])
+def test_special_functions_take_the_types_that_pytorch_does(given, gives):
+    x = np.array([1, 5, 100], given)
+    (got,) = run(onnx_stable.export_torch(unary(torch.lgamma), torch.tensor(x)), x)
+    assert got.dtype == gives
+    np.testing.assert_allclose(got, [math.lgamma(n) for n in x], 2 * np.finfo(gives).eps)
+
+
+def test_a_translation_of_the_callers_comes_first():
+    table = {torch.ops.aten.lgamma.default: lambda x: onnxscript.opset18.Sub(x, x)}
+    module, x = unary(torch.lgamma), torch.ones(1)
+    result = onnx_stable.export_torch(module, x, custom_translation_table=table)
+    assert [node.op_type for node in result.model.graph.node] == ["Sub"]
+
+
+def log_beta(a, b):
+    return a.lgamma() + b.lgamma() - (a + b).lgamma()
+
+
+@pytest.mark.parametrize("in_float32", [False, True], ids=["as given", "with a type of its own"])
+def test_a_difference_that_cancels_is_reported(in_float32):
+    def function(a, b):
+        return log_beta(a, b) @ torch.eye(2, dtype=torch.float32 if in_float32 else a.dtype)
+
+    result = onnx_stable.export_torch(module_of(function), tuple(map(torch.tensor, CANCELLING)))
+    assert "not as accurate as float64" in result.warnings[0]
+
+
+@pytest.mark.slow
+def test_repair_cures_a_difference_that_cancels():
+    arguments = tuple(map(torch.tensor, CANCELLING))
+    result = onnx_stable.export_torch(module_of(log_beta), arguments, repair=True, max_error=1e-5)
+    assert result.passed and result.changes
+    assert ["the module itself" in warning for warning in result.warnings] == [True]
+    a, b = np.float32([3e6, 12]), np.float32([0.75, 4e5])
+    expected = [float(mp.log(mp.beta(*map(float, pair)))) for pair in zip(a, b, strict=True)]
+    np.testing.assert_allclose(run(result, a, b)[0], expected, 1e-5)
+
+
+def test_repair_takes_the_place_of_the_rewrite(tmp_path):
+    module, x = torch.nn.LogSigmoid(), torch.tensor([-200.0, 20])
+    result = onnx_stable.export_torch(module, x, repair=True, input_names=["logits"])
+    assert result.passed and result.changes and not result.warnings
+    result.save(tmp_path / "model.onnx")
+    (got,) = ort.InferenceSession(tmp_path / "model.onnx").run(None, {"logits": x.numpy()})
+    np.testing.assert_allclose(got, -np.logaddexp(0, [200, -20]), 1e-6)
+    with pytest.raises(onnx_stable.InputError, match="takes no `mode`"):
+        onnx_stable.export_torch(module, x, repair=True, mode="custom")
+
+
+A, B, Z = [0.3, 1.5, 7, 40], [0.8, 2.5, 3, 25], [-2, 0.1, 1, 4]
+P, SHARES, COUNTS = [0.1, 0.4, 0.7, 0.95], [0.1, 0.2, 0.3, 0.4], [0, 1, 3, 20]
+# The parameters, a value, and the methods that need a special function.
+FAMILIES = {
+    "Beta": ((A, B), P, "log_prob entropy"),
+    "Binomial": (([10, 11, 13, 30], P), COUNTS, "log_prob"),
+    "Chi2": ((A,), B, "log_prob entropy cdf"),
+    "Dirichlet": ((A,), SHARES, "log_prob entropy"),
+    "FisherSnedecor": ((A, B), P, "log_prob"),
+    "Gamma": ((A, B), P, "log_prob entropy cdf"),
+    "HalfNormal": ((A,), P, "icdf"),
+    "InverseGamma": ((A, B), B, "log_prob entropy cdf"),
+    "Kumaraswamy": ((A, B), P, "entropy"),
+    "LKJCholesky": ((2, 1.5), [[1, 0], [0.6, 0.8]], "log_prob"),
+    "LogNormal": ((Z, P), P, "icdf"),
+    "Multinomial": ((24, SHARES), COUNTS, "log_prob"),
+    "NegativeBinomial": ((A, P), COUNTS, "log_prob"),
+    "Normal": ((Z, B), P, "icdf"),
+    "Poisson": ((A,), COUNTS, "log_prob"),
+    "RelaxedOneHotCategorical": ((0.5, SHARES), SHARES[::-1], "log_prob"),
+    "StudentT": ((A, Z, B), P, "log_prob entropy"),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "Poisson")) for n in FAMILIES]
+)
+def test_distributions_export_and_agree_with_float64(name):
+    parameters, value, methods = FAMILIES[name]
+
+    def function(value, *parameters):
+        family = getattr(torch.distributions, name)(*parameters)
+        return [getattr(family, m)(*[value] * (m != "entropy")) for m in methods.split()]
+
+    def tensors(dtype):
+        given = (value, *parameters)
+        return tuple(x if isinstance(x, int) else torch.tensor(x, dtype=dtype) for x in given)
+
+    result = onnx_stable.export_torch(module_of(function), tensors(torch.float32))
+    assert not result.warnings and torch.distributions.Distribution._validate_args
+    arrays = [x.numpy() for x in tensors(torch.float32) if torch.is_tensor(x)]
+    for got, expected in zip(run(result, *arrays), function(*tensors(torch.float64)), strict=True):
+        np.testing.assert_allclose(got, expected, 1e-4)
