@@ -1,9 +1,9 @@
 """A pytest plugin that loads the sessions of every CUDA test, where no GPU can run them.
 
-    PYTHONPATH=tests/cuda python -O -m pytest -p loading --assert=plain --slow tests
+    PYTHONPATH=tests/cuda PYTHONOPTIMIZE=1 pytest -p loading --assert=plain --slow tests
 
-The stand-in libraries compute nothing, so the CPU provider answers each run, and `-O` keeps a
-comparison from ending a test before its last session. A session that CUDA refuses fails its test.
+The stand-in libraries compute nothing, so the CPU provider answers each run, and without
+assertions no comparison ends a test before its last session. One that CUDA refuses fails its test.
 """
 
 import onnxruntime as ort
