@@ -116,6 +116,8 @@ class Comparison:
         steps = self._units
         while steps and len(found) < most and (not found or differs(Region(self._graph, steps))):
             region = self._narrowed(steps, differs)
+            if found and len(region) > _MOST_PRUNED:  # what is left adds up from everywhere
+                break
             new = self.diagnosed(region)
             if (
                 found
@@ -126,8 +128,8 @@ class Comparison:
             found.append(new)
             later = (step for step in steps if step.outputs[0].serial > region.values[-1].serial)
             steps = [step for step in later if step not in found[-1].region]
-        # Once an output is ruined, by how much says little, so the earlier comes first.
-        return sorted(found, key=lambda departure: -min(departure.effect, 1))
+        # Once a value is ruined, by how much says little, so the earlier comes first.
+        return sorted(found, key=lambda d: -1 if math.isinf(d.error) else -min(d.effect, 1))
 
     def diagnosed(self, region: Region) -> Departure:
         diagnosis = Diagnosis(self.judge, self.sides, region, self._effect)

@@ -8,13 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from onnx_stable._compare.error import Error, Spread, default_limit, errors, summed_up, tensor_of
+from onnx_stable._compare.error import (
+    Error,
+    Spread,
+    default_limit,
+    distances,
+    errors,
+    summed_up,
+    tensor_of,
+)
 from onnx_stable._graph.formats import is_floating
 from onnx_stable._graph.values import Array, Value
 from onnx_stable._truth.true_values import TrueValues
 
 _MOST_PROBES, _FEWEST_PROBES = 12, 3
 _BEYOND_DOUBT = 1000  # times the limit
+_BEYOND_SLACK = 4  # times the most that any element of the tensor has
 _CLEARLY_WORSE = 2  # so that the last digit decides nothing
 _CHEAP = 10_000_000  # values and products
 
@@ -53,10 +62,29 @@ class Judge:
             worst = max((each.max(initial=0) for each in wrong), default=0)
             if not worst or truth.probes == _MOST_PROBES:
                 return found
-            is_plain = worst > _BEYOND_DOUBT * self.limit and not truth.decides
-            if truth.probes >= _FEWEST_PROBES and is_plain and truth.cost > _CHEAP:
+            if truth.cost > _CHEAP and self._is_plain(worst, got, want, found):
                 return found
             truth.probe()
+
+    def _is_plain(
+        self, worst: float, got: Sequence[Any], want: Sequence[Any] | None, found: list[Array]
+    ) -> bool:
+        """Whether a value is so far off that no further probe would excuse it."""
+        truth = self.truth
+        if truth.probes < (_MOST_PROBES // 3 if truth.decides else 1):
+            return False
+        if (
+            truth.probes >= _FEWEST_PROBES
+            and worst > _BEYOND_DOUBT * self.limit
+            and not truth.decides
+        ):
+            return True
+        for a, b, each, slack in zip(got, want or truth.values, found, truth.slack, strict=True):
+            a, b, is_wrong = tensor_of(a), tensor_of(b), each > self.limit
+            if is_floating(a) and a.shape == b.shape == each.shape and is_wrong.any():
+                if distances(a[is_wrong], b[is_wrong]).max() > _BEYOND_SLACK * np.max(slack):
+                    return True
+        return False
 
     def _elements(self, at: int, got: Any, others: Sequence[Any] | None) -> Array:
         truth = self.truth

@@ -119,6 +119,9 @@ class TwoFiles(Comparison):
         wrong, detail = max(sizes, key=sizes.__getitem__), ""
         if (self._effect(region, [self._exact_other]) or 0) <= sizes[wrong] / 2:
             cause = self._alone(wrong).diagnosed(parts[wrong].closed()).cause
+            if cause in (Cause.OVERFLOW, Cause.UNDERFLOW):  # its readers are part of the same fault
+                unfit = {*ours.values}
+                ours = ours.downstream(lambda node: not unfit.isdisjoint(node.operands))
         elif coarse := [s for s, part in parts.items() if any(is_quantised(n.op) for n in part)]:
             cause, wrong = Cause.QUANTISATION, coarse[-1]
         else:

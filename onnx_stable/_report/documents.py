@@ -24,7 +24,8 @@ def print_json(command: str, body: Mapping[str, object]) -> None:
 
 def record(value: Any) -> dict[str, object]:
     found = {each.name: getattr(value, each.name) for each in fields(value) if each.repr}
-    if isinstance(arrays := getattr(value, "inputs", None), Mapping):
+    if "inputs" not in found and hasattr(value, "inputs"):
+        arrays = value.inputs or {}
         size = sum(getattr(each, "size", math.inf) for each in arrays.values())
         is_small = arrays and size <= _MOST_LISTED  # a large one is only ever written to a file
         found["inputs"] = (

@@ -86,7 +86,8 @@ def _departures(departures: Sequence[Departure], runs: dict[str, str]) -> Iterat
             ("sample", each.sample or ""),
             ("remedy", each.advice),
         ]
-        yield Section(f"{each.cause} at {each.values[-1]}", [f"departure {number}"], facts)
+        place = each.values[0 if each.cause in ("overflow", "underflow") else -1]
+        yield Section(f"{each.cause} at {place}", [f"departure {number}"], facts)
 
 
 def repaired(model: str, output: str | None, result: Repaired) -> Section:

@@ -26,6 +26,7 @@ from onnx_stable._run.interpreter import Endless, Feeds
 from onnx_stable._run.opening import open_graph
 from onnx_stable._run.run import Run
 from onnx_stable._run.runtime import Runtime
+from onnx_stable._truth.tensors import MOST_VALUES, TooLarge
 from onnx_stable._verify.changes import Change, Digests, Numbering
 from onnx_stable._verify.cut_site import CutSite
 from onnx_stable._verify.cuts import UNBOUNDED, Cone, Cut, Cutter
@@ -262,6 +263,13 @@ class Verifier:
                 if sample is None:
                     cause = f"was never computed: {self._before.error or 'no branch reaches it'}"
                 return b"", Judgement(Verdict.NOT_JUDGED, f"its input {value.name} {cause}")
+        old_constants = {self._number[value] for value in cut.old.given}
+        has_new_weights = any(
+            stored_size(v) > 8 and self._number[v] not in old_constants for v in cut.new.given
+        )
+        # Reduced shapes hold only a corner of new weights, and their own are out of reach.
+        if has_new_weights and sum(map(stored_size, cut.old.given)) > MOST_VALUES:
+            return b"", Judgement(Verdict.NOT_JUDGED, f"{TooLarge()}; `diff` compares such files")
         arrays = {f"in{at}": np.asarray(sample) for at, sample in enumerate(samples)}
         values = dict(zip(arrays, cut.inputs, strict=True))
         driven = tuple(n for n in arrays if is_floating(arrays[n]) and not is_fixed(values[n]))
@@ -278,14 +286,10 @@ class Verifier:
         )
         signature = hashlib.sha256(b"".join(_contents(site))).digest()
         if signature not in self._judgements:
-            old_constants = {self._number[value] for value in cut.old.given}
             context = Surroundings(
                 names={name: value.name for name, value in values.items()},
                 observed=all(value.address in self._before.genuine for value in cut.inputs),
-                has_new_weights=any(
-                    stored_size(v) > 8 and self._number[v] not in old_constants
-                    for v in cut.new.given
-                ),
+                has_new_weights=has_new_weights,
                 batch=generated.dynamic_batch(self._old, self._feeds or {}),
             )
             self._judgements[signature] = SiteJudge(site, context, tick).judge()
