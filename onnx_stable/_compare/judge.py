@@ -81,9 +81,10 @@ class Judge:
             return True
         for a, b, each, slack in zip(got, want or truth.values, found, truth.slack, strict=True):
             a, b, is_wrong = tensor_of(a), tensor_of(b), each > self.limit
-            if is_floating(a) and a.shape == b.shape == each.shape and is_wrong.any():
-                if distances(a[is_wrong], b[is_wrong]).max() > _BEYOND_SLACK * np.max(slack):
-                    return True
+            if not (is_floating(a) and a.shape == b.shape == each.shape and is_wrong.any()):
+                continue
+            if distances(a[is_wrong], b[is_wrong]).max() > _BEYOND_SLACK * np.max(slack):
+                return True
         return False
 
     def _elements(self, at: int, got: Any, others: Sequence[Any] | None) -> Array:

@@ -21,6 +21,7 @@ _ELEMENT_BUDGET = 3_000_000  # over all the trials at one set of shapes
 _WORK_BUDGET = 20_000_000  # values computed by the referee, likewise
 _CONFIRMING_TRIALS = 12  # at the site's own lengths, after the rest at reduced ones
 _MOST_LISTED = 128  # input elements searched for those that an output element depends on
+_MOST_OBSERVED = 1 << 13  # elements; a larger site meets its own values in the whole models' run
 _ENOUGH_FAULTS = 24
 _BATCH_ELEMENTS = 4096  # trials are run together, up to about this size
 MODEL_INPUTS = "the whole model's inputs"
@@ -88,7 +89,7 @@ class SiteJudge:
             if self._context.has_new_weights:  # the reduced site holds only a corner of them
                 raise
             self._notes.append("judged at reduced shapes only: its own are too large")
-        if self._context.observed and own.size <= 1 << 18:
+        if self._context.observed and own.size <= _MOST_OBSERVED:
             try:
                 self._drive(own, [Trial(MODEL_INPUTS, dict(own.samples), own.driven)])
             except TooLarge:

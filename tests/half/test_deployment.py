@@ -90,6 +90,16 @@ def test_a_cache_is_filled_in_and_named_until_io_converts_it():
     assert not [node for node in casts if {"past", "present"} & {*node.input, *node.output}]
 
 
+def test_a_cache_whose_width_has_only_a_name_is_filled_in():
+    model = with_weights(
+        """g (float[1, 1, 64] x, float[1, n, width] past)
+        => (float[1, 1, 40] y, float[1, m, width] present)
+        { y = MatMul(x, w) present = Concat<axis = 1>(past, y) }""",
+        w=weight(0)[:, :40].copy(),
+    )
+    assert onnx_stable.half(model, {"x": drawn(1, 1, 1, 64)}).passed
+
+
 def test_bfloat16():
     converted = onnx_stable.half(two_layers(), SAMPLES, to="bfloat16").model
     assert matrix_types(converted) == {TensorProto.BFLOAT16}

@@ -64,6 +64,7 @@ def test_verify_as_json(capsys):
     assert (document["schema_version"], document["passed"], site["verdict"]) == (1, True, "passed")
     assert site["before"]["non_finite"] > 0 == site["after"]["non_finite"]
     assert site["breaks_at"]["before"] == "-inf"
+    assert site["breaks_at"]["inputs"]["x"][0] < -15
 
 
 def test_check_as_json(capsys):
@@ -71,6 +72,7 @@ def test_check_as_json(capsys):
     assert main(["check", "naive.onnx", "absent.onnx", "--inputs", "in.npz", "--json"]) == 2
     naive, absent = json.loads(capsys.readouterr().out)["models"]
     assert [finding["rule"] for finding in naive["findings"]] == ["non-finite", "log-sigmoid"]
+    assert naive["findings"][1]["inputs"] is None
     assert "absent.onnx" in absent["error"]
 
 

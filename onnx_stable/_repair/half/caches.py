@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,17 @@ from onnx_stable._graph.values import Array
 from onnx_stable._graph.walks import downstream
 from onnx_stable._run.generated import is_mask
 from onnx_stable._run.inputs import dimensions_of, dtype_of, required
-from onnx_stable._run.interpreter import Feeds
+from onnx_stable._run.interpreter import Feeds, RunError
+
+_WIDTHS: tuple[int, ...] = (64, 128, *range(8, 520, 8))  # of a head, the likeliest first
 
 
 class Cache:
     """Empty for a model that has none."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, run: Callable[[Feeds], object]) -> None:
+        self._run, self._widths = run, _WIDTHS
+        self._declared_outputs = {each.name: each for each in graph.model.graph.output}
         self._declared = {each.name: each for each in required(graph)}
         self._outputs = [value.name for value in graph.main.outputs]
         self.presents: dict[str, str] = {}  # by the name of each past
@@ -49,7 +54,23 @@ class Cache:
         ]
 
     def filled(self, feeds: Feeds) -> Feeds:
-        """For the first step, which has nothing in its cache."""
+        """For the first step, which has nothing in its cache. An open width is found by trial."""
+        is_open = any(self._steady(name) for name in self.presents if name not in feeds)
+        for width in self._widths if is_open and self._widths[1:] else ():
+            with suppress(RunError):
+                self._run(self._filled(feeds, width))
+                self._widths = (width,)
+                break
+        return self._filled(feeds, self._widths[0])
+
+    def _steady(self, past: str) -> list[int]:
+        """The open axes, after the batch, that the present has by the same name."""
+        sides = self._declared[past], self._declared_outputs[self.presents[past]]
+        pairs = [*enumerate(zip(*(dimensions_of(each) or () for each in sides), strict=False))][1:]
+        named = {at: a == b for at, (a, b) in pairs if a and isinstance(a, str)}
+        return [] if all(named.values()) else [at for at, is_same in named.items() if is_same]
+
+    def _filled(self, feeds: Feeds, width: int) -> Feeds:
         missing = [name for name in self.optional if name not in feeds]
         tokens = max(feeds.values(), key=lambda each: np.ndim(each) >= 2, default=np.zeros((1, 1)))
         batch, length = (*np.shape(tokens), 1, 1)[:2]
@@ -58,6 +79,8 @@ class Cache:
             declared = self._declared[name]
             is_past, sizes = name in self.presents, dimensions_of(declared) or []
             open_sizes = [batch, *[0 if is_past else length] * len(sizes)]
+            for at in self._steady(name) if is_past else ():
+                open_sizes[at] = width
             shape = [
                 n if isinstance(n, int) else own for n, own in zip(sizes, open_sizes, strict=False)
             ]

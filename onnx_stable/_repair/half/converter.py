@@ -140,7 +140,8 @@ class Converter:
         self._source, self._options, self._weights = source, options, Weights(folder)
         self._limit = options.max_error or default_limit(form)
         self._cpu, self._on = (Runtime.named(name, opened) for name in ("cpu", options.on))
-        self._warnings, self._cache = list(source.warnings), Cache(opened)
+        self._as_given = Stepper(opened, replace(self._cpu, optimize=False))
+        self._warnings, self._cache = list(source.warnings), Cache(opened, self._as_given.run)
         self._samples = (
             None if inputs is None else Samples(inputs, opened, optional=self._cache.optional)
         )
@@ -200,7 +201,7 @@ class Converter:
         else:
 
             def runs(feeds: Feeds) -> object:
-                return Stepper(opened, self.baseline.stepper.runtime).run(self._cache.filled(feeds))
+                return self._as_given.run(self._cache.filled(feeds))
 
             made = samples_for(opened, runs, without=self._cache.optional)
             self.baseline.measure(made.items(), len(made), self._cache)
