@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from difflib import SequenceMatcher
 from functools import cached_property, partial
@@ -54,6 +55,7 @@ class Comparison:
         self.judge, self._truth, self._graph = judge, judge.truth, judge.truth.graph
         self.sides = {Side.ON: on} | ({Side.AGAINST: against} if against else {})
         self._effects: dict[tuple[Any, ...], float | None] = {}
+        self._last: tuple[list[Node], dict[Run, list[Any]]] = [], {}
         self._advance: Callable[[int], None] = lambda count: None
         self.results: dict[Side, list[Any]] = {}
         self.failures: dict[Side, RunError] = {}
@@ -112,6 +114,15 @@ class Comparison:
             effect = self._effect(region)
             return None if effect is None else effect > limit
 
+        def explains(region: Region) -> bool:
+            """Whether each side's outputs come about by this region alone."""
+            sides = self.sides.items()
+            pairs = ((self._values(run, region), self.results[side]) for side, run in sides)
+            return bool(differs(region)) and all(self.judge.error(*p).size <= limit for p in pairs)
+
+        with suppress(RunError):
+            if (suspect := self._suspect()) and explains(suspect):
+                return [self.diagnosed(suspect)]
         found: list[Departure] = []
         steps = self._units
         while steps and len(found) < most and (not found or differs(Region(self._graph, steps))):
@@ -130,6 +141,10 @@ class Comparison:
             steps = [step for step in later if step not in found[-1].region]
         # Once a value is ruined, by how much says little, so the earlier comes first.
         return sorted(found, key=lambda d: -1 if math.isinf(d.error) else -min(d.effect, 1))
+
+    def _suspect(self) -> Region | None:
+        """A guess, which may spare the bisection."""
+        return None
 
     def diagnosed(self, region: Region) -> Departure:
         diagnosis = Diagnosis(self.judge, self.sides, region, self._effect)
@@ -192,7 +207,15 @@ class Comparison:
         return self._effects[key]
 
     def _values(self, run: Run, region: Region) -> list[Any]:
-        self._advance(1)
+        """The outputs, if the run computes this alone. Those for the last region are kept."""
+        if self._last[0] != region.nodes:
+            self._last = region.nodes, {}
+        if run not in (kept := self._last[1]):
+            self._advance(1)
+            kept[run] = self._computed(run, region)
+        return kept[run]
+
+    def _computed(self, run: Run, region: Region) -> list[Any]:
         return self._truth.with_stand_in(region, refusing(partial(run.evaluate, region)))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -50,9 +51,20 @@ class TwoFiles(Comparison):
         return ExactRun(self._other.source, self._other.graph)
 
     @cached_property
-    def _pairs(self) -> dict[Value, Value]:
+    def _sketches(self) -> tuple[Sketches, Sketches]:
         theirs = Sketches.of(self._exact_other, self._feeds(self._other))
-        return aligned(self._graph, self._other.graph, Sketches.of_truth(self._truth), theirs)
+        return Sketches.of_truth(self._truth), theirs
+
+    @cached_property
+    def _pairs(self) -> dict[Value, Value]:
+        return aligned(self._graph, self._other.graph, *self._sketches)
+
+    def _suspect(self) -> Region | None:
+        """Where the files' true values first differ."""
+        (ours, theirs), limit = self._sketches, self.judge.limit
+        pairs = ((v, self._pairs[v]) for v in ours if v.step and self._pairs.get(v) in theirs)
+        apart = (name for name, size in ours.errors(theirs, pairs, limit).items() if size > limit)
+        return Region.of(self._graph, map(self._graph.main.values.__getitem__, islice(apart, 1)))
 
     @cached_property
     def _back(self) -> dict[Value, Value]:
@@ -94,8 +106,7 @@ class TwoFiles(Comparison):
             found |= zip(rest, self._evaluate(self.sides[Side.ON], units, true, rest), strict=True)
         return [_quantised(value, found[value]) for value in wanted]
 
-    def _values(self, run: Run, region: Region, truth: TrueValues | None = None) -> list[Any]:
-        self._advance(1)
+    def _computed(self, run: Run, region: Region, truth: TrueValues | None = None) -> list[Any]:
         paired = Region.of(self._graph, (value for value in region.values if value in self._pairs))
         inputs, later = self._inputs(paired), paired.downstream()
         if not paired or any(value.step in later for value in inputs):
@@ -130,7 +141,7 @@ class TwoFiles(Comparison):
             ours |= self._read_otherwise(ours, theirs)
         near = self.judge.of([value for value in region.values if value in self._pairs])
         try:
-            worst = near.error(*(self._values(r, region, near.truth) for r in self.sides.values()))
+            worst = near.error(*(self._computed(r, region, near.truth) for r in self.sides.values()))
         except (Refused, RunError):
             worst = self.error
         effect, inherited = self._effect(region) or self.error.size, self._inherited(region)
