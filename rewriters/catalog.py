@@ -1,6 +1,6 @@
 """Every rule, in the order in which they are asked."""
 
-from onnx_stable.rewriters.explog import entropy, guards, logs, ratios, readers
+from onnx_stable.rewriters.explog import differences, entropy, guards, logs, ratios, readers
 from onnx_stable.rewriters.exporters import distributions, own_ops, repairs, tf2onnx
 from onnx_stable.rewriters.half import masks, regions, sources
 from onnx_stable.rewriters.rule import RuleSet
@@ -36,4 +36,5 @@ CATALOG = RuleSet.of(
     *squares.RULES,
     *lengths.RULES,
     *factors.RULES,
+    holds=(differences.HIDDEN_MASK, differences.MIRRORED),
 )

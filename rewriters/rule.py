@@ -51,6 +51,15 @@ def finds(
     return lambda find: Finder(find, roots, frozenset(if_model_has), is_remark)
 
 
+@dataclass(frozen=True)
+class Hold:
+    """Keeps the sites before a node as they are, where fixing them would harm that node."""
+
+    find: Callable[[Value], Iterable[Value]]
+    roots: frozenset[str]
+    reason: str
+
+
 class Example:
     """A formula in ONNX's operators, with inputs at which its naive graph is wrong.
 
@@ -74,6 +83,7 @@ class Rule:
     finders: tuple[Finder, ...] = ()
     default: bool = True
     stays_finite: bool = False  # the naive form only loses digits, of a result near 0
+    mends_loading: bool = False  # so it also applies to nodes that nothing reads
     # The named forms that are this rule's: while it is disabled, no other rule's site gets one.
     forms: tuple[str, ...] = ()
 
@@ -89,17 +99,20 @@ class RuleSet:
     rules: tuple[Rule, ...]
     enabled: frozenset[str]
     disabled: frozenset[str] = frozenset()  # by name, as against merely not opted into
+    holds: tuple[Hold, ...] = ()
 
     @classmethod
-    def of(cls, *rules: Rule) -> RuleSet:
-        return cls(rules, frozenset(rule.name for rule in rules if rule.default))
+    def of(cls, *rules: Rule, holds: tuple[Hold, ...] = ()) -> RuleSet:
+        return cls(rules, frozenset(rule.name for rule in rules if rule.default), holds=holds)
 
     def __iter__(self) -> Iterator[Rule]:
         return iter(self.rules)
 
     def choose(self, enable: Iterable[str] = (), disable: Iterable[str] = ()) -> RuleSet:
         added, removed = self._named(enable), self._named(disable)
-        return RuleSet(self.rules, (self.enabled | added) - removed, self.disabled | removed)
+        return replace(
+            self, enabled=(self.enabled | added) - removed, disabled=self.disabled | removed
+        )
 
     def get(self, name: str) -> Rule | None:
         return next((rule for rule in self if rule.name == name), None)

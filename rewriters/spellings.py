@@ -61,7 +61,7 @@ def finite_constant(value: Value) -> float | None:
 
 @memoized
 def multiple(value: Value) -> Multiple:
-    factor, source = _scaling(value) if is_float(value) else (0.0, value)
+    factor, source = scaling(value) if is_float(value) else (0.0, value)
     if not factor:
         return Multiple(1.0, value)
     scale, core, moves, passed = multiple(source)
@@ -70,7 +70,7 @@ def multiple(value: Value) -> Multiple:
     return Multiple(scale * factor, core, (value,) * (value.op in _MOVES) + moves, (value, *passed))
 
 
-def _scaling(value: Value) -> tuple[float, Value]:
+def scaling(value: Value) -> tuple[float, Value]:
     """(c, x) if the value is c * x, but for its type and layout. Otherwise c is 0."""
     op, inputs = value.op, value.inputs
     if op == "Neg" or op in _MOVES or is_float_cast(value):

@@ -1,4 +1,4 @@
-"""The one analysis of ranges and signs."""
+"""The range and the sign that a value is known to have."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from onnx_stable._graph.constants import stored, stored_size, uniform
 from onnx_stable._graph.dims import Axes, Shape
 from onnx_stable._graph.dtypes import BOOL, FLOATS
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import CASTING, SELECTING
+from onnx_stable._graph.operators import CASTING, OPS, SELECTING
 from onnx_stable._graph.shapes import reduction_axes, shape_of
 from onnx_stable._graph.values import Value
 
@@ -60,15 +60,9 @@ class Facts(NamedTuple):
         return Facts(function(self.low), function(self.high))
 
 
-ANYTHING, NONNEGATIVE, FRACTION, UNIT = Facts(), Facts(0, INF), Facts(0, 1), Facts(-1, 1)
+ANYTHING, NONNEGATIVE, FRACTION = Facts(), Facts(0, INF), Facts(0, 1)
 
-_FIXED = {
-    **dict.fromkeys(("Cos", "Erf", "Sign", "Sin", "Softsign", "Tanh"), UNIT),
-    **dict.fromkeys(("HardSigmoid", "Sigmoid", "Softmax"), FRACTION),
-    **dict.fromkeys(("ReduceL1", "ReduceL2", "ReduceSumSquare", "Softplus"), NONNEGATIVE),
-    "Cosh": Facts(1, INF),
-    "LogSoftmax": Facts(-INF, 0),
-}
+_FIXED = {name: Facts(*op.range) for name, op in OPS.items() if op.range}
 # Roots and logarithms of negative numbers are NaN, of which nothing is claimed.
 _OF_ONE: dict[str, Callable[[Facts], Facts]] = {
     "Abs": Facts.magnitude,

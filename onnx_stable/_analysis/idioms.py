@@ -1,4 +1,4 @@
-"""The one definition of each way in which exporters and authors spell a common idea."""
+"""The ways in which exporters and authors spell a common idea."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from onnx_stable._graph.formats import largest
 from onnx_stable._graph.operators import CASTING, RESHAPING
 from onnx_stable._graph.shapes import keeps_dims, reduction_axes, shape_of
 from onnx_stable._graph.values import Value
+from onnx_stable._graph.walks import walk
 
 
 def clip_limits(clip: Value) -> tuple[Value | float, Value | float]:
@@ -153,17 +154,12 @@ def _maximum_in(value: Value) -> Value:
 
 
 def tests_finiteness(condition: Value) -> bool:
-    waiting = [condition]
-    for each in waiting:
-        if each.op in ("IsInf", "IsNaN"):
-            return True
-        if each.op in ("Not", "And", "Or") and len(waiting) < 16:
-            waiting += each.inputs
-        elif each.op in ("Equal", "Less", "Greater"):
-            split = split_constant(each)
-            if split and math.isinf(split[0]):
-                return True
-    return False
+    def is_against_infinity(test: Value) -> bool:
+        split = split_constant(test) if test.op in ("Equal", "Less", "Greater") else None
+        return split is not None and math.isinf(split[0])
+
+    tests = walk([condition], lambda x: x.inputs if x.op in ("Not", "And", "Or") else (), 16)
+    return any(each.op in ("IsInf", "IsNaN") or is_against_infinity(each) for each in tests)
 
 
 def _are_opposite(a: Value, b: Value) -> bool:

@@ -17,6 +17,7 @@ from onnx_stable._graph.formats import largest
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import CASTING, SELECTING
 from onnx_stable._graph.values import Value
+from onnx_stable._graph.walks import walk
 
 _PRODUCTS = frozenset(["Div", "Einsum", "Gemm", "MatMul", "Mul"])
 _SUMS = frozenset(["Add", "Concat", "Max", "Sub", "Sum", "Where"])
@@ -37,13 +38,7 @@ def _parts(value: Value) -> list[Value]:
 
 
 def _makings(value: Value, only: Callable[[Value], bool] = bool) -> list[Value]:
-    found = [value] if only(value) else []
-    seen = set(found)
-    for each in found:
-        fresh = [part for part in _parts(each) if part not in seen and only(part)]
-        seen.update(fresh)
-        found += fresh
-    return found
+    return walk(filter(only, [value]), lambda each: filter(only, _parts(each)))
 
 
 def _next(state: Value) -> Value:

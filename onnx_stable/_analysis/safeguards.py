@@ -7,25 +7,26 @@ a value.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 
 from onnx_stable._analysis.facts import facts
-from onnx_stable._analysis.idioms import extreme_of, shared_maximum
+from onnx_stable._analysis.idioms import extreme_of, offset_of, shared_maximum
 from onnx_stable._graph import ports
 from onnx_stable._graph.constants import split_constant, uniform
 from onnx_stable._graph.dtypes import FLOAT16, is_float
 from onnx_stable._graph.formats import largest
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import CASTING, MULTIPLYING, RESHAPING
+from onnx_stable._graph.operators import CASTING, COMPARING, MULTIPLYING, RESHAPING
 from onnx_stable._graph.values import Value
+from onnx_stable._graph.walks import walk
 
 _MOST_VISITED = 48
 _LEAST_SERIES_EDGE = 0.02  # below it, float32's exp(x) - 1 is off by more than 1e-5
 _CARRYING = RESHAPING | CASTING | {"Expand", "Neg", "Clip", "Min", "Max", "Where", "Transpose"}
 _LIMITING = CASTING | {"Clip", "Min", "Max", "Where", "Neg"}  # old opsets spell Clip with these
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
-_COMPARING = ("Greater", "Less", "GreaterOrEqual", "LessOrEqual", "Equal")
-_DECIDING = {*_ARITHMETIC, *_COMPARING, *CASTING, "Not", "And", "Or", "ReduceSum"}
+_MEASURING = _CARRYING | {"Add", "Sub", "Abs", "ReduceMax", "ReduceMin"}
+_DECIDING = {*_ARITHMETIC, *COMPARING, *CASTING, "Not", "And", "Or", "ReduceSum"}
 
 
 @memoized
@@ -44,21 +45,26 @@ def readers_of(value: Value) -> Iterator[Value]:
                 yield result
 
 
+def results_of(start: Value, ops: Container[str], limit: float = _MOST_VISITED) -> list[Value]:
+    """The value, and what these operators make of it."""
+
+    def results(value: Value) -> Iterator[Value]:
+        return (each.same for node in value.readers if node.op in ops for each in node.outputs)
+
+    return walk([start.same], results, limit)
+
+
 def _upstream(start: Value, through: Container[str]) -> list[Value]:
-    found = [start]
-    for value in found:
-        if value.op in through and len(found) < _MOST_VISITED:
-            inputs = [source for _, source in ports.sources(value)] or value.inputs
-            found += [each for each in inputs if is_float(each) and each not in found]
-    return found
+    def operands(value: Value) -> Iterable[Value]:
+        inputs = [source for _, source in ports.sources(value)] or value.inputs
+        return filter(is_float, inputs)
+
+    return walk([start], lambda each: operands(each) if each.op in through else (), _MOST_VISITED)
 
 
 def _offset(value: Value, by: float) -> Value | None:
     """x, if the value is x + by."""
-    split = split_constant(value) if value.op in ("Add", "Sub") else None
-    if split is None or (value.op == "Sub" and split[1] is not value.inputs[0]):
-        return None
-    return split[1] if split[0] == (by if value.op == "Add" else -by) else None
+    return next((each for each in value.inputs if offset_of(value, each) == by), None)
 
 
 # Rounding that is put back
@@ -207,17 +213,10 @@ def _has_a_fallback(value: Value) -> bool:
 
 def _size_decides_a_branch(product: Value) -> bool:
     """An If passes the product on, and takes another way where it comes out too small."""
-    found = [each for each in readers_of(product) if each.op == "Abs"]
-    for value in found:
-        bodies = (
-            body for node in value.readers if node.op == "If" for body in node.bodies.values()
-        )
-        if any(each.same is product.same for body in bodies for each in body.outputs):
-            return True
-        if len(found) < _MOST_VISITED:
-            results = (each for node in value.readers for each in node.outputs[:1])
-            found += [each for each in results if each.op in _DECIDING and each not in found]
-    return False
+    sizes = (each for each in readers_of(product) if each.op == "Abs")
+    readers = (node for size in sizes for x in results_of(size, _DECIDING) for node in x.readers)
+    bodies = (body for node in readers if node.op == "If" for body in node.bodies.values())
+    return any(each.same is product.same for body in bodies for each in body.outputs)
 
 
 def _is_rescaled_copy(small: Value, naive: Value) -> bool:
@@ -236,19 +235,13 @@ def _has_safeguarded_factor(product: Value) -> bool:
 
 def _only_measures(logarithm: Value) -> bool:
     """It decides a shift or a branch and nothing else, for which its rough size is enough."""
-    found = [logarithm]
-    for value in found:
-        scope = value.scope
-        if len(found) > _MOST_VISITED or (scope and value in scope.outputs):
-            return False
-        for reader in readers_of(value):
-            if reader.op in _CARRYING | {"Add", "Sub", "Abs", "ReduceMax", "ReduceMin"}:
-                found += [reader] * (reader not in found)
-            elif reader.op not in ("Floor", "Shape", *_COMPARING):
-                return False
-    return _is_log_of_magnitude(logarithm) and any(
-        reader.op == "Floor" for value in found for reader in readers_of(value)
-    )
+    if not _is_log_of_magnitude(logarithm):
+        return False
+    found = results_of(logarithm, _MEASURING)
+    ends = {node.op for value in found for node in value.readers} - _MEASURING
+    is_kept = any(value.scope and value in value.scope.outputs for value in found)
+    is_whole = len(found) < _MOST_VISITED and not is_kept
+    return is_whole and "Floor" in ends and ends <= {"Floor", "Shape", *COMPARING}
 
 
 _TESTS: dict[str, tuple[Callable[[Value], bool], ...]] = {

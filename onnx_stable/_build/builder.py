@@ -25,13 +25,14 @@ from onnx_stable._graph.dtypes import (
 )
 from onnx_stable._graph.formats import largest, smallest_normal
 from onnx_stable._graph.memo import Unsupported
-from onnx_stable._graph.operators import DOMAIN, POINTWISE, REDUCING
+from onnx_stable._graph.operators import DOMAIN, POINTWISE, PRODUCTS, REDUCING
 from onnx_stable._graph.shapes import assume_shape, rank_of, shape_of
 from onnx_stable._graph.values import NO_ATTRIBUTES, Body, Context, Node, Reference, Value
 from onnx_stable._target import Target
 
 _FIRST_OPSET = {"Expand": 8, "Sign": 9, "Where": 9, "Range": 11, "Einsum": 12}
-_SHRINKING = ("Log1p", "WeightedLogSumExp", "Grad")  # ops whose result can fit if an input does not
+# Ops whose result can fit if an input does not, and the other way round.
+_SHRINKING, _GROWING = ("Log1p", "WeightedLogSumExp", "Softmax", "Grad"), ("Erfcx", "Expm1")
 CAST_LIKE_OPSET = 15
 _TYPED_AS_FIRST = frozenset(["Abs", "Add", "Div", "Exp", "Log", "Max", "Min", "Mul", "Neg", "Sub"])
 END = 2**63 - 1
@@ -144,11 +145,14 @@ class Builder:
             return None
         if self.opset < CAST_LIKE_OPSET:  # its function could not widen the inputs
             return None
+        if node.op.endswith(_GROWING) and dtype == FLOAT16:  # the next site may read it unrounded
+            return None
         if not all(each.op == "Cast" and each.inputs[0].dtype == dtype for each in node.inputs):
             return None
         inputs = [each.inputs[0] for each in node.inputs]
-        is_computed = any(each.op in POINTWISE | REDUCING for each in inputs)
-        if is_computed and node.op.endswith(_SHRINKING) and dtype == FLOAT16:
+        is_computed = any(each.op in POINTWISE | REDUCING | PRODUCTS for each in inputs)
+        can_fit = node.op.endswith(_SHRINKING) or any(map(self.is_site, inputs))
+        if is_computed and can_fit and dtype == FLOAT16:
             return None  # up to a Cast, the CPU provider keeps a large input in float32
         result = self.repeat(value, inputs)
         if value in self.graph.assumed:

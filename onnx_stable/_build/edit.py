@@ -155,7 +155,7 @@ class Editor:
             for root in roots:
                 replacement = self._replacements[root]
                 writer.stem, writer.rule = root.name, replacement.rule
-                writer.name(replacement.value, root.name)
+                writer.name(_as_computed(root, replacement.value), root.name)
                 if root in self._widened:  # a CPU never rounded it, so the next site must not
                     writer.written[self._widened[root]] = writer.name(replacement.value.inputs[0])
                 changed = True
@@ -187,6 +187,14 @@ class Editor:
             for twin in self._twins_of[crossed]
         ]
         attach(twins, [self._names.fresh(f"{name}/previous") for _, name, _ in twins])
+
+
+def _as_computed(root: Value, value: Value) -> Value:
+    """After a Cast, onnxruntime's CPU provider would round a choice's other operand to float16."""
+    choices = (node for node in root.same.readers if node.op in ("Max", "Min", "Where", "Concat"))
+    others = (x for node in choices for x in node.inputs if x is not root.same and x.step)
+    is_needed = root.dtype == FLOAT16 and any(each.dtype == FLOAT16 for each in others)
+    return builder_of(root).copy(value) if is_needed else value
 
 
 def _forget(graph: onnx.GraphProto, names: set[str]) -> None:

@@ -20,6 +20,7 @@ from onnx_stable._graph.operators import DOMAIN, OP_PREFIX
 from onnx_stable._graph.protos import Names, all_nodes, set_nodes
 from onnx_stable._graph.shapes import assume_shape, shape_of
 from onnx_stable._graph.values import Context, Reference, Value
+from onnx_stable._graph.walks import walk
 from onnx_stable._target import Target
 
 Standard = Callable[..., Value | tuple[Value, ...]]
@@ -174,13 +175,13 @@ def _lift_constants(body: onnx.GraphProto) -> dict[str, Any]:
 
 def forms_in(planned: Value) -> Iterator[str]:
     """The named forms of a plan, but for those that are only part of another."""
-    found, seen = [planned], {planned}
-    for value in found:
-        name, operands = value.graph.forms.get(value, ("", value.inputs))
-        yield name.removeprefix(f"{DOMAIN}.")
-        fresh = [each for each in operands if each.scope is None and each not in seen]
-        found += fresh
-        seen.update(fresh)
+    forms = planned.graph.forms
+
+    def operands(value: Value) -> Iterator[Value]:
+        return (each for each in forms.get(value, ("", value.inputs))[1] if each.scope is None)
+
+    found = walk([planned], operands)
+    return (forms[each][0].removeprefix(f"{DOMAIN}.") for each in found if each in forms)
 
 
 def is_lone_form(planned: Value) -> bool:

@@ -17,6 +17,7 @@ from onnx_stable._errors import InputError
 from onnx_stable._graph import protos
 from onnx_stable._graph.dtypes import schema_of
 from onnx_stable._graph.operators import DOMAIN, STANDARD_DOMAINS
+from onnx_stable._graph.walks import walk
 
 MOST_INLINED_NODES = 2_000_000
 DEEPEST_CALL = 100
@@ -94,14 +95,12 @@ class Inliner:
 
     def _reachable(self) -> set[_Key]:
         functions = {_key(function): function for function in self._model.functions}
-        found: set[_Key] = set()
-        waiting = [self._model.graph.node]
-        while waiting:
-            for key in map(_called, protos.all_nodes(waiting.pop())):
-                if key in functions and key not in found:
-                    found.add(key)
-                    waiting.append(functions[key].node)
-        return found & self._functions.keys()
+
+        def calls(nodes: Iterable[onnx.NodeProto]) -> Iterator[_Key]:
+            return (key for key in map(_called, protos.all_nodes(nodes)) if key in functions)
+
+        found = walk(calls(self._model.graph.node), lambda key: calls(functions[key].node))
+        return self._functions.keys() & found
 
     def _adopt_opsets(self, function: onnx.FunctionProto) -> bool:
         imports = self._model.opset_import

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import TypeVar
 
 from onnx_stable._analysis.safeguards import is_safeguarded
@@ -54,6 +55,7 @@ class Plan:
         self._waiting: list[Value] = []
         self._finders = _finders_by_root(rules, graph)
         self._memo = graph.memo
+        self._held = _held_sites(rules, graph)
         self._walk(graph)
         del self._read, self._settled  # large, and the edit is where memory peaks
         self.sites = _in_graph_order(self._sites)
@@ -97,8 +99,21 @@ class Plan:
         read = {value for scope in graph.scopes for value in scope.outputs}
         read.update(each for scope in graph.scopes for node in scope.nodes for each in node.reads)
         self._read = read
+        self._unread: list[Node] = []
         self._enter(graph.main)
         seen: set[Value] = set()
+        self._visit(seen)
+        # What nothing read before is not ours to remove, and changes no output if it only loads.
+        loading = replace(self._rules, rules=tuple(r for r in self._rules if r.mends_loading))
+        finders, self._finders = self._finders, _finders_by_root(loading, graph)
+        for node in self._unread:
+            self._waiting += node.outputs[:1]
+            if not node.outputs:
+                self._keep(node)
+            self._visit(seen)
+        self._finders = finders
+
+    def _visit(self, seen: set[Value]) -> None:
         while self._waiting:
             value = self._waiting.pop()
             if value.node is None or value in seen:
@@ -111,11 +126,7 @@ class Plan:
 
     def _enter(self, scope: Scope) -> None:
         self._waiting += scope.outputs
-        for node in scope.nodes:  # what nothing read before is not ours to remove
-            if self._read.isdisjoint(node.outputs):
-                self._waiting += node.outputs[:1]
-                if not node.outputs:
-                    self._keep(node)
+        self._unread += (node for node in scope.nodes if self._read.isdisjoint(node.outputs))
 
     def _keep(self, node: Node) -> None:
         if node not in self.edit.live:
@@ -133,7 +144,8 @@ class Plan:
                 how = "is disabled" if rule.default else "is opt-in"
                 self._skip(root, rule, found, f"the rule {rule.name} {how}", by_choice=True)
                 return False
-            if refused := self._refusal or self._refusal_of((self._place(root), root.name)):
+            refused = self._refusal or self._refusal_of((self._place(root), root.name))
+            if refused := refused or self._held.get(root.same):
                 self._skip(root, rule, found, refused.reason, by_choice=refused.by_choice)
                 return False
             try:
@@ -165,7 +177,11 @@ class Plan:
             self.edit.twins |= dict.fromkeys(needs.twins, rule)
         self.edit.replacements |= {old: Replacement(rule, value) for old, value in planned.items()}
         labels, before = self._describe(root, fix.inside)
-        after = formula(planned[root]) + fix.remark
+        after = formula(planned[root])
+        if "..." in after:  # the workings of a long form say less than what it computes
+            after = before + (fix.remark or ", rearranged to keep its range and its digits")
+        else:
+            after += fix.remark
         self._sites[root] = Site(rule, root.name, labels, before, after, self._place(root))
 
     def _require_enabled_forms(self, planned: Value, own: Rule) -> None:
@@ -212,6 +228,15 @@ def _finders_by_root(rules: RuleSet, graph: Graph) -> dict[str, list[_Run]]:
         op: [(gate, list(run)) for gate, run in itertools.groupby(each, lambda p: p[1].only_if)]
         for op, each in found.items()
     }
+
+
+def _held_sites(rules: RuleSet, graph: Graph) -> dict[Value, Refusal]:
+    held: dict[Value, Refusal] = {}
+    for hold in (each for each in rules.holds if each.roots & graph.operators):
+        nodes = (node for scope in graph.scopes for node in scope.nodes if node.op in hold.roots)
+        for root in (each for node in nodes for each in node.outputs[:1]):
+            held |= dict.fromkeys(hold.find(root), Refusal(hold.reason))
+    return held
 
 
 def _fitted(planned: Value, root: Value) -> Value:

@@ -35,17 +35,16 @@ _INFIX = {
 }
 _FUNCTIONS = {
     "CumSum": "cumsum",
-    "CumSumExp": "cumsum_exp",
     "IsInf": "isinf",
     "IsNaN": "isnan",
     "Log1mExp": "log1mexp",
     "LogMatMulExp": "log_matmul_exp",
     "LogMatMulExpGrad": "log_matmul_exp_grad",
     "LogSoftmaxMatMul": "log_softmax_matmul",
-    "MatMulExp": "matmul_exp",
     "ReduceL1": "norm1",
     "ReduceL2": "norm",
 }
+_IN_TWO_PARTS = ("CumSumExp", "MatMulExp")  # a mantissa or a scale alone has no spelling
 _Piece = tuple[str, int]
 
 
@@ -138,7 +137,7 @@ def formula(root: Value, opened: Container[Node] = ()) -> str:
             op = value.node.op if value.node else ""
             operands = value.inputs if op in _INFIX else tuple(_operands(value))
         budget -= 1
-        if budget < 0 or levels == 0 or not op:
+        if budget < 0 or levels == 0 or not op or op in _IN_TWO_PARTS:
             return "...", _WHOLE
         more = [("...", _WHOLE)] if len(operands) > 4 else []
         return _joined(op, [*(spell(each, levels - 1) for each in operands[:4]), *more])

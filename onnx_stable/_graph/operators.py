@@ -176,6 +176,7 @@ MOVING = family(lambda op: op.moves)
 EXPONENTIAL = family(lambda op: op.is_exponential)
 MULTIPLYING = family(lambda op: op.multiplies)
 LEFTOVERS = family(lambda op: op.is_leftover)
+COMPARING = family(lambda op: op.layout is _BROADCAST and op.degree == 0)
 CASTING = frozenset(["Cast", "CastLike"])
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 
-from onnx_stable._analysis.idioms import peak_axes
 from onnx_stable._graph.constants import is_fixed
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import SELECTING
@@ -21,6 +20,7 @@ from onnx_stable.rewriters.algebra.terms import (
     MatMul,
     Moved,
     Reduced,
+    Softmax,
     Sum,
     Term,
 )
@@ -36,22 +36,11 @@ def cancels_rounded_scales(term: Term) -> bool:
     sides = {(power > 0, bool(reach(atom.as_term()).large)) for atom, power in factors}
     if not term.exponent and sides in ({(True, False)}, {(False, False)}):
         return False
-    return _count_of_roundings(term) > 1 or (_holds_a_peak(term) and bool(reach(term).large))
-
-
-def is_below_a_peak(term: Term) -> bool:
-    """Does it hold exp(x - max(x))? The model itself then rounds the maximum away beside a mask."""
-    return any(peak_axes(_origin(value)) for value, _ in term.exponent)
+    return count_of_roundings(term) > 1
 
 
 @memoized
-def _holds_a_peak(term: Term) -> bool:
-    inner = (each for atom, _ in term.factors for each in atom.operands)
-    return is_below_a_peak(term) or any(map(_holds_a_peak, inner))
-
-
-@memoized
-def _count_of_roundings(term: Term) -> int:
+def count_of_roundings(term: Term) -> int:
     """How often its scale is rounded, at most."""
     factors = [(atom, power) for atom, power in term.factors if atom.is_exponential]
     count = max(len(factors) + len(term.exponent) - 1, 0)
@@ -62,7 +51,7 @@ def _count_of_roundings(term: Term) -> int:
         is_exact &= not isinstance(atom, Moved | Choice) or all(
             each.coefficient == 1 or not each.is_exponential for each in atom.operands
         )
-        count += max(map(_count_of_roundings, atom.operands), default=0) + (not is_exact)
+        count += max(map(count_of_roundings, atom.operands), default=0) + (not is_exact)
     return count
 
 
@@ -75,6 +64,27 @@ def share_of(term: Term) -> Sum | Reduced | None:
             if term.unit.without(atom) in [each.unit for each in atom.operands]:
                 return atom
     return None
+
+
+def without_normalisers(term: Term) -> Term:
+    """In t / sum(t), a softmax along the same axes need not be divided by its own sum first."""
+    total = share_of(term)
+    if not isinstance(total, Reduced):
+        return term
+    inner = total.inner
+    for atom, power in total.inner.factors:
+        if isinstance(atom, Softmax) and atom.axes == total.axes and inner.sole is None:
+            inner = inner.without(atom) * atom.weights**power
+    whole = Reduced.term(term.graph, total.op, inner, total.axes, total.keep)
+    return inner.unit / whole * term.coefficient
+
+
+def with_its_part_whole(term: Term) -> Term:
+    """Above and below the line, a share's part must round alike for the two to cancel."""
+    whole = share_of(term)
+    if whole is None or len(term.factors) + len(term.exponent) <= 2:
+        return term
+    return Group.term(term.graph, term.unit.without(whole)) / whole.as_term() * term.coefficient
 
 
 @memoized
@@ -124,18 +134,16 @@ def subtracts_rounded_terms(term: Term) -> bool:
         any(map(subtracts_rounded_terms, atom.operands))
         or (
             isinstance(atom, Sum)
-            and len({each.coefficient > 0 for each in atom.terms if _count_of_roundings(each)}) > 1
+            and len({each.coefficient > 0 for each in atom.terms if count_of_roundings(each)}) > 1
         )
         for atom, _ in term.factors
     )
 
 
-def can_cancel_a_mask(product: MatMul) -> bool:
+def opposes_its_operands(product: MatMul, *, is_masked: bool) -> bool:
     """Is one operand divided by an exponential, which may undo a mask in a rounded scale?"""
     pairs = (product.left, product.right), (product.right, product.left)
-    is_rounded = any(
-        t.factors or _count_of_roundings(t) or _holds_a_peak(t) for t in product.operands
-    )
+    is_rounded = is_masked or any(t.factors or count_of_roundings(t) for t in product.operands)
     return is_rounded and any(
         reach(a).large and reach(b).small and any(not is_above for _, is_above in _sources(a))
         for a, b in pairs
@@ -147,5 +155,5 @@ def log_needs_exact_scales(term: Term) -> bool:
     if term.sole and not any(each.factors for each in term.sole.operands):
         return False  # most sites, told at a glance
     is_share = share_of(term) is not None  # its part rounds alike on both sides
-    cancels = not is_share and _count_of_roundings(term) > 1 and divides_by_its_own_part(term)
+    cancels = not is_share and count_of_roundings(term) > 1 and divides_by_its_own_part(term)
     return cancels or subtracts_rounded_terms(term)

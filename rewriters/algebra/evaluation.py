@@ -7,14 +7,15 @@ import math
 import operator
 from dataclasses import replace
 
-from onnx_stable._build.builder import Builder, builder_of, where
+from onnx_stable._build.builder import Builder, builder_of, saturated, where
 from onnx_stable._graph.dtypes import FLOAT16, FLOAT64, HALVES
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import SELECTING
 from onnx_stable._graph.values import Context, Value
 from onnx_stable.rewriters.algebra import gradients
-from onnx_stable.rewriters.algebra.cancelling import is_below_a_peak, share_of
+from onnx_stable.rewriters.algebra.cancelling import share_of, without_normalisers
 from onnx_stable.rewriters.algebra.logarithms import log_of_term
+from onnx_stable.rewriters.algebra.masking import cancels_a_mask, mask_in
 from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.scaling import expanded, scaled_term, split_extent
 from onnx_stable.rewriters.algebra.terms import (
@@ -35,8 +36,10 @@ from onnx_stable.rewriters.algebra.terms import (
     Term,
     is_nonnegative,
 )
+from onnx_stable.rewriters.algebra.unmasking import below_peak
 from onnx_stable.rewriters.forms import elementwise, exponents, gaussian, reductions, scaled
 from onnx_stable.rewriters.forms.products import log_matmul_exp_grad
+from onnx_stable.rewriters.forms.scaled import Scaled
 from onnx_stable.rewriters.half.widening import unrounded
 
 _ORDINARY_FACTOR = 9.0  # as a logarithm
@@ -69,24 +72,34 @@ class Evaluator:
 
     def exponent(self, term: Term) -> Value:
         """x, for a term exp(x)."""
+        if cancels_a_mask(term):
+            return self.log(term)
         addends = sorted(self.addends(term), key=lambda addend: addend.op == "Neg")
         total = exponents.exact_sum(addends) if len(addends) > 2 else scaled.add_all(*addends)
-        if total and len(addends) > 1 and is_below_a_peak(term):
-            return exponents.unless_cancelled(total, addends)
         return total or self.constant(0)
 
     def logits(self, softmax: Softmax) -> Value:
+        if mask_in(softmax.weights).is_rounded and softmax.axes.onward_from is None:
+            return self.exponent(below_peak(self, softmax.weights, softmax.axes, softmax.by_hand))
         addends = self.addends(softmax.weights)
         if len(addends) > 1:
             return exponents.sum_below_peak(addends, softmax.axes)
         return self.exponent(softmax.weights)
 
     def log(self, term: Term) -> Value:
-        return log_of_term(self, term)
+        return log_of_term(self, without_normalisers(term))
+
+    def scaled(self, term: Term) -> Scaled:
+        return scaled_term(self, term)
+
+    def terms_of_share(self, share: Term, total: Reduced) -> Scaled:
+        """t, for t / sum(t), but for a factor that is constant along the sum."""
+        inner = below_peak(self, total.inner, total.axes) if cancels_a_mask(share) else total.inner
+        return scaled_term(self, inner, total.axes)
 
     @memoized
     def value(self, term: Term) -> Value:
-        term, sizes = split_extent(term)
+        term, sizes = split_extent(without_normalisers(term))
         if term.is_constant:
             return expanded(self.constant(term.coefficient), sizes)
         if isinstance(tail := term.sole, Normal | NormalRatio) and term.coefficient in (1, 2):
@@ -185,7 +198,7 @@ class Evaluator:
         total = share_of(term)
         if not isinstance(total, Reduced):
             return None
-        parts = scaled_term(self, total.inner, total.axes)
+        parts = self.terms_of_share(term, total)
         if parts.mantissa is None:
             return reductions.softmax(parts.any_part, total.axes, by_hand=True)
         return reductions.weighted_softmax(parts.scale_or_zero(), parts.mantissa, total.axes)
@@ -193,7 +206,9 @@ class Evaluator:
     def _share_beside_a_sink(self, term: Term) -> Value | None:
         """exp(x) / (sum(exp(x)) + s), for s >= 0: the sum's own terms, times one factor per row."""
         match term.factors:
-            case ((Sum(addends) as whole, -1),) if is_nonnegative(whole):
+            case ((Sum(addends) as whole, -1),) if is_nonnegative(whole) and not cancels_a_mask(
+                term
+            ):
                 own = term.without(whole)
             case _:
                 return None
@@ -202,7 +217,7 @@ class Evaluator:
                 case Reduced("ReduceSum", inner, axes, True) if inner == own and own.exponent:
                     terms, shift = scaled.shifted(scaled_term(self, own), axes)
                     inverse = scaled_term(self, whole.as_term(-1))
-                    scale = shift + inverse.scale_or_zero()  # the factor is 1 at most
+                    scale = saturated(shift) + inverse.scale_or_zero()  # the factor is 1 at most
                     return terms * scaled.multiply_out(replace(inverse, scale=scale))
         return None
 

@@ -30,7 +30,7 @@ from onnx_stable.rewriters.algebra.terms import (
     SoftmaxRest,
     Sum,
     Term,
-    exponential,
+    power_of_e,
     shape,
 )
 
@@ -158,7 +158,7 @@ def _argument_of(op: str, term: Term) -> Term | None:
     """exp(x), if the term is a multiple of op(x)."""
     atom = term.sole
     if isinstance(atom, Plain) and (value := without_casts(atom.value)).op == op:
-        return exponential(term.graph, ((value.inputs[0], 1.0),))
+        return power_of_e(value.inputs[0])
     return None
 
 

@@ -10,10 +10,10 @@ from onnx_stable._build.builder import builder_of, exp, log, maximum, minimum, w
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import (
-    can_cancel_a_mask,
     cancels_rounded_scales,
     share_of,
 )
+from onnx_stable.rewriters.algebra.masking import cancels_a_mask, may_cancel_in
 from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.scaling import (
     averaging_softmax,
@@ -41,6 +41,7 @@ from onnx_stable.rewriters.algebra.terms import (
     Term,
     is_nonnegative,
 )
+from onnx_stable.rewriters.algebra.unmasking import unmasked
 from onnx_stable.rewriters.forms import (
     elementwise,
     exponents,
@@ -75,6 +76,9 @@ def _log_of_product(evaluator: Evaluator, term: Term) -> Value:
         return elementwise.log_sigmoid(evaluator.log(odds[0])) + math.log(coefficient / odds[1])
     if coefficient > 0 and (raised := _log_of_power(evaluator, term)):
         return raised + math.log(coefficient)
+    if cancels_a_mask(term) and term.is_nonnegative:
+        apart = unmasked(evaluator, term)
+        return evaluator.log(apart.rest) + apart.offset(evaluator)
     # log(sum / n) near 0 would lose what log(sum) - log(n) rounds away.
     is_whole = coefficient == 1 or (coefficient > 0 and not isinstance(atom, Reduced))
     if atom and is_whole and (named := _log_of_atom(evaluator, atom)):
@@ -92,7 +96,7 @@ def _log_of_product(evaluator: Evaluator, term: Term) -> Value:
         and (named := _log_of_atom(evaluator, atom))
     }
     if any(atom.is_exponential and atom not in split for atom, _ in term.factors) or (
-        evaluator.has_exact_scales and cancels_rounded_scales(term)
+        (evaluator.has_exact_scales and cancels_rounded_scales(term)) or cancels_a_mask(term)
     ):
         split = {}
     rest = term.without(*split)
@@ -116,7 +120,7 @@ def _log_of_power(evaluator: Evaluator, term: Term) -> Value | None:
         case Term(factors=((Group(inner), power),), exponent=()) if power != 1:
             total = share_of(inner) if inner.is_nonnegative and inner.coefficient == 1 else None
             if isinstance(total, Reduced):  # a share of 1 then has no rounding to multiply
-                levels = scaled.level(scaled_term(evaluator, total.inner, total.axes))
+                levels = scaled.level(evaluator.terms_of_share(inner, total))
                 return reductions.log_softmax(levels, total.axes, by_hand=True) * power
             return evaluator.log(inner) * power if power % 2 == 1 else None
     return None
@@ -211,7 +215,7 @@ def _log_of_atom(evaluator: Evaluator, atom: Atom) -> Value | None:
         case MatMul(_, right) if builder.target.custom and (rows := averaging_softmax(atom)):
             return products.log_softmax_matmul(evaluator.logits(rows), evaluator.value(right))
         case MatMul(left, right) if has_no_negatives(atom):
-            if evaluator.has_exact_scales or can_cancel_a_mask(atom):
+            if evaluator.has_exact_scales or may_cancel_in(atom):
                 return None
             return products.log_matmul_exp(log_of(left), log_of(right))
         case Moved(move, terms):

@@ -1,7 +1,7 @@
 """How far a term can stray from the range of its type. This decides which sites are worth fixing.
 
-Nothing here bears on whether a rewrite is right: a wrong guess misses a site or touches a
-healthy one.
+It also chooses among forms, and which of them get a guard against huge scales that cancel. So an
+estimate must err towards a wider range.
 """
 
 from __future__ import annotations
@@ -207,6 +207,16 @@ def _is_affine(terms: tuple[Term, ...]) -> bool:
     """x * exp(s) + t"""
     return any(not term.is_exponential and not term.is_constant for term in terms) and any(
         term.is_exponential and not term.unit.is_nonnegative for term in terms
+    )
+
+
+@memoized
+def is_activation(term: Term) -> bool:
+    """Is a weighted quotient added to a plain tensor in it, as in a residual stream?"""
+    return any(
+        (isinstance(atom, Sum) and _is_affine(atom.terms) and _of_atom(atom).inverted)
+        or any(map(is_activation, atom.operands))
+        for atom, _ in term.factors
     )
 
 

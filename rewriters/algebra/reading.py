@@ -22,6 +22,7 @@ from onnx_stable._graph.operators import (
     MULTIPLYING,
     RESHAPING,
     SAME_SHAPE,
+    SELECTING,
 )
 from onnx_stable._graph.shapes import (
     integers,
@@ -59,12 +60,14 @@ from onnx_stable.rewriters.algebra.terms import (
     Term,
     exponential,
     plain,
+    power_of_e,
 )
 
 Reader = Callable[[Value], Term | None]
 _READERS: dict[str, Reader] = {}
 # TensorFlow's gradients from a result y: each is upstream * factor * y ^ power.
 INVERSE_GRADIENTS = {"ReciprocalGrad": (-1, 2), "RsqrtGrad": (-0.5, 3), "SqrtGrad": (0.5, -1)}
+LOGARITHMS = ("Log", "Log1p", "ReduceLogSum")
 _ODD = ("Tanh", "Erf")  # plain, until a constant is added
 _HIGHEST_SIGNED_POWER = 16
 _FEW_FACTORS = 3  # their product is no more of a hazard than any other arithmetic
@@ -181,6 +184,19 @@ def exp_of(x: Value) -> Term:
     return exponential(x.graph, ((x, weight),))
 
 
+def log_argument(root: Value) -> Term | None:
+    """What a logarithm is taken of, if there is an exponential in it."""
+    if root.op not in LOGARITHMS or not follows_exponential(root.inputs[0]):
+        return None
+    try:
+        term = summed(root) if root.op == "ReduceLogSum" else read(root.inputs[0])
+        if root.op == "Log1p":
+            term = add([term, Term(root.graph)])
+    except Unsupported:
+        return None
+    return term if term.is_exponential else None
+
+
 def _one(value: Value) -> Term:
     return Term(value.graph)
 
@@ -228,7 +244,7 @@ def _erfc(value: Value) -> Term:
 
 @_reads("Softmax")
 def _softmax(value: Value) -> Term:
-    weights = exponential(value.graph, ((value.inputs[0], 1.0),))
+    weights = power_of_e(value.inputs[0])
     return Softmax.term(value.graph, weights, softmax_axes(value), False)
 
 
@@ -347,8 +363,27 @@ def _is_flat(term: Term) -> bool:
     return term.is_constant or (is_product and not term.exponent)
 
 
+def is_mirrored(value: Value) -> bool:
+    """Does it compare a * b with transpose(a) * b? The two are equal wherever a stays in place."""
+    a, b = value.inputs
+    return a.op in ("Mul", "Div") and a is not b and _differ_by_a_move(a, b)
+
+
+@memoized
+def _differ_by_a_move(a: Value, b: Value) -> bool:
+    if any(x.op in SELECTING and x.inputs[0] is y for x, y in ((a, b), (b, a))):
+        return follows_exponential(a)
+    if a.op != b.op or a.op not in BROADCASTING or len(a.inputs) != len(b.inputs):
+        return False
+    orders = (b.inputs, b.inputs[::-1]) if a.op in ("Add", "Mul") else (b.inputs,)
+    pairs = (zip(a.inputs, order, strict=True) for order in orders)
+    return any(all(x is y or _differ_by_a_move(x, y) for x, y in each) for each in pairs)
+
+
 @_reads("Add", "Sub", "Sum", "Mean")
 def _sum(value: Value) -> Term | None:
+    if value.op == "Sub" and is_mirrored(value):
+        return None
     terms = [_settled(each) for each in value.inputs]
     if any(term.is_constant and term.coefficient for term in terms) and all(map(_is_flat, terms)):
         return None  # what 1 - prod(x) loses is lost in x, where a pattern looks for it

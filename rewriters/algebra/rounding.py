@@ -4,22 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from onnx_stable._analysis.safeguards import results_of
 from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dtypes import HALVES
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import BROADCASTING, REDUCING, SAME_SHAPE, SELECTING
-from onnx_stable._graph.values import Value
+from onnx_stable._graph.operators import BROADCASTING, COMPARING, REDUCING, SAME_SHAPE, SELECTING
+from onnx_stable._graph.values import Node, Value
+from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.reading import follows_exponential, read
 from onnx_stable.rewriters.algebra.terms import Atom, Difference, Plain, Sum, Term, plain
 
 _MOST_VISITED = 32
-_KEEPING_ERROR = (SAME_SHAPE | BROADCASTING | REDUCING | SELECTING) - {
-    "Log",
-    "Greater",
-    "Less",
-    "Equal",
-}
+_KEEPING_ERROR = (SAME_SHAPE | BROADCASTING | REDUCING | SELECTING) - COMPARING - {"Log"}
 
 
 @memoized
@@ -36,16 +33,14 @@ def is_coarse(value: Value) -> bool:
 
 def is_magnified(value: Value) -> bool:
     """Does a root, a logarithm or a division further on make much of even a subnormal value?"""
-    found = [value.same]
-    for each in found:
-        for node in each.readers:
-            is_root = node.op == "Pow" and (uniform(node.inputs[1]) or 0) < 1
-            is_divisor = node.op == "Div" and node.inputs[1] is each
-            if is_root or is_divisor or node.op in ("Log", "Reciprocal", "Sqrt"):
-                return True
-            if node.op in _KEEPING_ERROR and len(found) < _MOST_VISITED:
-                found += [result for result in node.outputs if result not in found]
-    return False
+
+    def magnifies(node: Node, x: Value) -> bool:
+        is_root = node.op == "Pow" and (uniform(node.inputs[1]) or 0) < 1
+        is_divisor = node.op == "Div" and node.inputs[1] is x
+        return is_root or is_divisor or node.op in ("Log", "Reciprocal", "Sqrt")
+
+    found = results_of(value, _KEEPING_ERROR, _MOST_VISITED)
+    return any(magnifies(node, each) for each in found for node in each.readers)
 
 
 def divides_out_its_own_error(term: Term) -> bool:
@@ -76,13 +71,13 @@ def _parts(term: Term) -> frozenset[tuple[Atom | Value, bool]]:
 
 
 def _coarse_sources(opaque: Value) -> Iterator[Term]:
-    found = [opaque]
-    for value in found:
+    def behind(value: Value) -> tuple[Value, ...]:
+        is_opaque = read(value).unit == plain(value) or value.op == "Neg"
+        return value.inputs if is_opaque and value.op in _KEEPING_ERROR else ()
+
+    for value in walk([opaque], behind, _MOST_VISITED):
         source = read(value)
         if source.is_exponential and (
             is_coarse(value) or value.dtype in HALVES or reach(source).small
         ):
             yield source
-        is_opaque = source.unit == plain(value) or value.op == "Neg"
-        if is_opaque and value.op in _KEEPING_ERROR and len(found) < _MOST_VISITED:
-            found += [each for each in value.inputs if each not in found]

@@ -6,6 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from onnx_stable._analysis.facts import scanned
@@ -17,10 +18,10 @@ from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.ports import state_sources
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import (
-    can_cancel_a_mask,
     cancels_rounded_scales,
-    share_of,
+    with_its_part_whole,
 )
+from onnx_stable.rewriters.algebra.masking import cancels_a_mask, mask_in, may_cancel_in
 from onnx_stable.rewriters.algebra.terms import (
     Atom,
     Carried,
@@ -48,6 +49,7 @@ from onnx_stable.rewriters.algebra.terms import (
     Term,
     is_nonnegative,
 )
+from onnx_stable.rewriters.algebra.unmasking import unmasked
 from onnx_stable.rewriters.forms import (
     elementwise,
     exponents,
@@ -70,9 +72,11 @@ ORDINARY_CONSTANT = 4.0  # the logarithm of the largest that can stay in a manti
 def scaled_term(evaluator: Evaluator, term: Term, normalised: Axes | None = None) -> Scaled:
     """If it is to be `normalised`, it may be off by a factor that is constant along those axes."""
     term, sizes = split_extent(term)
-    if (whole := share_of(term)) and len(term.factors) + len(term.exponent) > 2:
-        # Above and below the line, the part must round alike for the two to cancel.
-        term = Group.term(term.graph, term.unit.without(whole)) / whole.as_term() * term.coefficient
+    if cancels_a_mask(term):
+        apart = unmasked(evaluator, term)
+        rest = scaled_term(evaluator, apart.rest)
+        return replace(rest, scale=expanded(rest.scale_or_zero() + apart.offset(evaluator), sizes))
+    term = with_its_part_whole(term)
     coefficient, offset = term.coefficient, 0
     if coefficient and abs(math.log(abs(coefficient))) > ORDINARY_CONSTANT:
         offset = round(math.log(abs(coefficient)))
@@ -198,7 +202,9 @@ def _scaled_atom(evaluator: Evaluator, atom: Atom) -> Scaled:
         case MatMul(left, right):
             pair = parts(left), parts(right)
             result = products.matmul(*pair, signed=not has_no_negatives(atom))
-            return products.unless_cancelled(result, *pair) if can_cancel_a_mask(atom) else result
+            if not may_cancel_in(atom):
+                return result
+            return products.unless_cancelled(result, *pair, mask_in(atom.as_term()).is_likely)
         case Moved(move, terms) if not move.depends_on_order:
             operands = [parts(term) for term in terms]
             mantissas, scales = zip(*map(_spread, operands), strict=True)

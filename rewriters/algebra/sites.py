@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import math
 
+from onnx_stable._build.builder import builder_of, clip
 from onnx_stable._graph.memo import Unsupported, memoized
-from onnx_stable._graph.operators import EXPONENTIAL
+from onnx_stable._graph.operators import EXPONENTIAL, POINTWISE, REDUCING
+from onnx_stable._graph.shapes import shape_of
 from onnx_stable._graph.values import Value
+from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.cancelling import log_needs_exact_scales, subtracts_rounded_terms
 from onnx_stable.rewriters.algebra.evaluation import evaluator_for
 from onnx_stable.rewriters.algebra.reach import Reach, reach, safe_exponent
 from onnx_stable.rewriters.algebra.reading import filled, follows_exponential, read
 from onnx_stable.rewriters.algebra.rounding import divides_out_its_own_error, is_magnified
-from onnx_stable.rewriters.algebra.terms import Softmax, Term, plain
+from onnx_stable.rewriters.algebra.terms import NormalRatio, Plain, Softmax, Term, holds_a, plain
 from onnx_stable.rewriters.rule import Fix
 
 # Nothing is huge without one of these, or without a division by something tiny.
 GROWING = ("Exp", "Expm1", "Cosh", "Sinh", "Pow")
 DIVIDING = ("Div", "Reciprocal", "Pow")
+_MOST_VISITED = 32
 
 
 def is_read_through(value: Value) -> bool:
@@ -36,6 +40,30 @@ def _checked(root: Value, term: Term) -> Term:
     return filled(term, root)
 
 
+@memoized
+def _values_in(term: Term) -> frozenset[Value]:
+    own = [value for value, _ in term.exponent]
+    own += [atom.value for atom, _ in term.factors if isinstance(atom, Plain)]
+    return frozenset(own).union(*(_values_in(t) for atom, _ in term.factors for t in atom.operands))
+
+
+def _with_cancelled(root: Value, term: Term, result: Value) -> Value:
+    """p / p is 1, but NaN for a p that is NaN."""
+
+    def in_place(value: Value) -> list[Value]:
+        is_idle = value.op in REDUCING and shape_of(value) == shape_of(value.inputs[0])
+        is_in_place = is_idle or (value.op in POINTWISE and value.op not in EXPONENTIAL | {"Where"})
+        return [*filter(is_read_through, value.inputs)] if is_in_place else []
+
+    if root.inputs[0].op in EXPONENTIAL and len(root.inputs) == 1:
+        return result  # most sites, told at a glance
+    sources = [each for each in walk([root], in_place, _MOST_VISITED) if each.op in EXPONENTIAL]
+    gone = {x for each in sources for x in _values_in(read(each))} - _values_in(term)
+    for x in () if holds_a(term, NormalRatio) else sorted(gone, key=lambda x: x.serial):
+        result += clip(builder_of(x).cast(x, result.dtype), 0, 0)
+    return result
+
+
 def stable_value(root: Value, term: Term) -> Value:
     """The term, computed safely in the root's shape."""
     evaluator = evaluator_for(root, term, exact_scales=subtracts_rounded_terms(term))
@@ -52,11 +80,11 @@ def stable_log(root: Value, term: Term) -> Value:
 
 
 def value_fix(root: Value, term: Term) -> Fix:
-    return Fix(lambda: stable_value(root, term), is_read_through)
+    return Fix(lambda: _with_cancelled(root, term, stable_value(root, term)), is_read_through)
 
 
 def log_fix(root: Value, term: Term) -> Fix:
-    return Fix(lambda: stable_log(root, term), is_read_through)
+    return Fix(lambda: _with_cancelled(root, term, stable_log(root, term)), is_read_through)
 
 
 def reach_at(value: Value, term: Term | None = None) -> Reach:

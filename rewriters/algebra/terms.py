@@ -146,6 +146,10 @@ def exponential(graph: Context, exponent: Exponent) -> Term:
     return Term(graph, exponent=exponent)
 
 
+def power_of_e(x: Value) -> Term:
+    return Term(x.graph, exponent=((x, 1.0),))
+
+
 class Atom:
     """A factor that is not taken apart further. Equal atoms are the same object."""
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from onnx_stable._analysis.facts import facts
-from onnx_stable._analysis.idioms import without_casts
+from onnx_stable._analysis.idioms import is_float_cast
 from onnx_stable._build.builder import builder_of
 from onnx_stable._graph.constants import split_constant
-from onnx_stable._graph.operators import CASTING
 from onnx_stable._graph.shapes import softmax_axes
 from onnx_stable._graph.values import Value
+from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.evaluation import evaluator_for
+from onnx_stable.rewriters.algebra.masking import mask_in
 from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.reading import follows_exponential, read, whole
 from onnx_stable.rewriters.algebra.rounding import is_coarse
@@ -22,19 +23,15 @@ _LARGEST_SAFE_WEIGHT = 256.0  # times any logarithm, it fits float16
 
 def _parts(value: Value, ops: tuple[str, ...]) -> list[Value]:
     """The value and what it is made of by these operators, signs, casts and constant factors."""
-    found = [value]
-    for each in found:
-        if len(found) >= _MOST_PARTS:
-            break
+
+    def parts(each: Value) -> tuple[Value, ...]:
         if each.op in ops or each.op == "Neg":
-            found += each.inputs
-        elif (each.op in CASTING and without_casts(each) is not each) or (
-            each.op == "Div" and ("Mul" in ops or split_constant(each))
-        ):
-            found.append(each.inputs[0])
-        elif each.op == "Mul" and (split := split_constant(each)):
-            found.append(split[1])
-    return found
+            return each.inputs
+        if is_float_cast(each) or (each.op == "Div" and ("Mul" in ops or split_constant(each))):
+            return each.inputs[:1]
+        return split[1:] if each.op == "Mul" and (split := split_constant(each)) else ()
+
+    return walk([value], parts, _MOST_PARTS)
 
 
 def _is_log_of(logarithm: Value, p: Value, whole_factor: Value) -> bool:
@@ -69,7 +66,8 @@ def _probability_times_log(root: Value) -> Fix | None:
 def _guarded(root: Value, weight: Value, logs: Value, summands: list[Value]) -> Fix:
     def build() -> Value:
         evaluator = evaluator_for(root, read(weight))
-        p = evaluator.value(whole(weight)) if is_coarse(weight) else evaluator.factor(weight)
+        is_inexact = is_coarse(weight) or mask_in(read(weight)).is_rounded
+        p = evaluator.value(whole(weight)) if is_inexact else evaluator.factor(weight)
         return p * builder_of(root).keep_where(abs(p) > 0, evaluator.factor(logs))
 
     return Fix(build, lambda value: value in summands and value.op != "Softmax")

@@ -8,11 +8,11 @@ from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dtypes import FLOAT64, is_float
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.identities import complement
-from onnx_stable.rewriters.algebra.reading import follows_exponential, read
+from onnx_stable.rewriters.algebra.reading import follows_exponential, log_argument, read
 from onnx_stable.rewriters.algebra.rounding import is_coarse
 from onnx_stable.rewriters.algebra.sites import is_read_through, log_fix, stable_value, value_fix
 from onnx_stable.rewriters.algebra.terms import Logistic, Sum, Term, plain
-from onnx_stable.rewriters.explog.logs import log_argument
+from onnx_stable.rewriters.explog.differences import log_of_increment
 from onnx_stable.rewriters.explog.ratios import is_logarithm
 from onnx_stable.rewriters.forms.elementwise import log1p
 from onnx_stable.rewriters.rule import Example, Finder, Fix, LeftAlone, Rule, finds, one_of
@@ -76,10 +76,11 @@ def sigmoid_overshoot(root: Value) -> Fix | None:
 
 @Rule(
     "log1p",
-    "log(1 + x) -> log1p(x)",
+    "log(1 + x) -> log1p(x); log(a + d) - log(a), if either is a site -> log1p(d / a)",
     "float32 misses 1e-5 below abs(x) = 0.006 and gives 0 below 6e-8",
     fixes=Example("Log(1 + x)", x=[1e-8]),
     leaves="Log(1.0001 + x)",
+    finders=(log_of_increment,),
     stays_finite=True,
     forms=("Log1p",),
 )

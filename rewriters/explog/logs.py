@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from onnx_stable._analysis.idioms import without_casts
@@ -17,23 +18,34 @@ from onnx_stable._graph.shapes import shape_of, softmax_axes
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra import terms
 from onnx_stable.rewriters.algebra.cancelling import share_of
-from onnx_stable.rewriters.algebra.identities import add, simplify
+from onnx_stable.rewriters.algebra.identities import simplify
 from onnx_stable.rewriters.algebra.logarithms import as_power_of_cosh
 from onnx_stable.rewriters.algebra.moves import AsIn
 from onnx_stable.rewriters.algebra.reading import (
+    LOGARITHMS,
     exp_of,
     follows_exponential,
+    log_argument,
     read,
-    summed,
 )
 from onnx_stable.rewriters.algebra.reshaping import through_unit_axes
-from onnx_stable.rewriters.algebra.sites import GROWING, is_read_through, reach_at, stable_log
-from onnx_stable.rewriters.algebra.terms import GAUSSIAN, Term, exponential, holds_a
+from onnx_stable.rewriters.algebra.sites import (
+    GROWING,
+    is_read_through,
+    log_fix,
+    reach_at,
+    stable_log,
+)
+from onnx_stable.rewriters.algebra.terms import GAUSSIAN, Term, holds_a, power_of_e
 from onnx_stable.rewriters.explog.barriers import barrier_after
+from onnx_stable.rewriters.explog.differences import (
+    CANCELLING,
+    cancelled_log,
+    without_rounded_masks,
+)
 from onnx_stable.rewriters.rule import Example, Finder, Fix, Rule
 
-_LOGARITHMS = ("Log", "Log1p", "ReduceLogSum")
-_LEADING_TO_LOG = RESHAPING | CASTING | {"Neg", "Expand", *_LOGARITHMS}
+_LEADING_TO_LOG = RESHAPING | CASTING | {"Neg", "Expand", *LOGARITHMS}
 
 
 class _Site(NamedTuple):
@@ -54,19 +66,6 @@ class _Site(NamedTuple):
         return term
 
 
-def log_argument(root: Value) -> Term | None:
-    """What a logarithm is taken of, if there is an exponential in it."""
-    if root.op not in _LOGARITHMS or not follows_exponential(root.inputs[0]):
-        return None
-    try:
-        term = summed(root) if root.op == "ReduceLogSum" else read(root.inputs[0])
-        if root.op == "Log1p":
-            term = add([term, Term(root.graph)])
-    except Unsupported:
-        return None
-    return term if term.is_exponential else None
-
-
 def _subtracts_a_sigmoid(root: Value) -> bool:
     subtracts = root.op == "Log1p"
     value: Value | None = root
@@ -84,8 +83,9 @@ def _log_of_exponentials(root: Value) -> _Site | None:
     return _Site(root, term) if is_near_one or reach_at(root, term).worst else None
 
 
-def _indices_from_logits(ranked: Value) -> dict[Value, Value]:
+def _indices_from_logits(logarithm: Value) -> dict[Value, Value]:
     """Probabilities that underflow tie at 0, so their TopK indices would not match their logs."""
+    ranked = logarithm.inputs[0]
     while ranked.op in RESHAPING or ranked is not without_casts(ranked):
         ranked = ranked.inputs[0]
     if ranked.op != "TopK" or not ranked.node or len(ranked.node.outputs) != 2:
@@ -171,7 +171,7 @@ def _shifted_prefix_sums(root: Value) -> _Site | None:
             case Term(coefficient=1, factors=(), exponent=((below, 1),)) if below.op == "Sub":
                 along = Axes.of((sums.axis,), shape_of(below))
                 if below.inputs[1] is peak and dims.constant_along(shape_of(peak), along):
-                    inner = exponential(root.graph, ((below.inputs[0], 1.0),))
+                    inner = power_of_e(below.inputs[0])
                     if inner.shape == sums.inner.shape:
                         settings = sums.axis, sums.exclusive, sums.reverse
                         return _Site(root, terms.Cumulative.term(root.graph, inner, *settings))
@@ -202,12 +202,19 @@ def _site_at(root: Value) -> _Site | None:
     return _log_of_exponentials(root)
 
 
+def _cancelled_log(root: Value) -> _Site | None:
+    logarithm = cancelled_log(root)
+    if logarithm is None or (root.op in ("Add", "Sub") and _site_at(root)):
+        return None
+    return _site_at(logarithm)
+
+
 def _is_site_around_log(root: Value) -> bool:
     return any(each.op in _LEADING_TO_LOG for each in root.inputs) and bool(_site_at(root))
 
 
 def is_log_site(root: Value) -> bool:
-    return root.op in _LOGARITHMS and bool(_site_at(root))
+    return root.op in LOGARITHMS and bool(_site_at(root))
 
 
 def _fix(site: _Site) -> Fix:
@@ -217,10 +224,9 @@ def _fix(site: _Site) -> Fix:
         is_operand = bool(site.total and value in root.inputs and _logged(value))
         return is_operand or is_read_through(value)
 
-    def companions() -> dict[Value, Value]:
-        return _indices_from_logits(root.inputs[0]) if root.op in _LOGARITHMS else {}
-
-    return Fix(lambda: stable_log(root, site.term) * site.sign, inside, companions)
+    if root.op in LOGARITHMS:
+        return replace(log_fix(root, site.term), companions=lambda: _indices_from_logits(root))
+    return Fix(lambda: stable_log(root, site.term) * site.sign, inside)
 
 
 def _log_of(is_mine: Callable[[_Site], object]) -> tuple[Finder, ...]:
@@ -228,8 +234,13 @@ def _log_of(is_mine: Callable[[_Site], object]) -> tuple[Finder, ...]:
         site = _site_at(root)
         return _fix(site) if site and is_mine(site) else None
 
+    def find_cancelled(root: Value) -> Fix | None:
+        site = _cancelled_log(root)
+        return without_rounded_masks(root) if site and is_mine(site) else None
+
     return (
-        Finder(find, _LOGARITHMS, only_if=_site_at),
+        Finder(find_cancelled, CANCELLING, frozenset(LOGARITHMS), only_if=_cancelled_log),
+        Finder(find, LOGARITHMS, only_if=_site_at),
         Finder(find, ("Sub", "Add", "Neg"), EXPONENTIAL | {*GROWING}, only_if=_is_site_around_log),
     )
 

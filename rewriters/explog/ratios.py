@@ -13,7 +13,7 @@ from onnx_stable._graph.operators import CASTING, EXPONENTIAL, MULTIPLYING, SELE
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra import gradients, terms
 from onnx_stable.rewriters.algebra.cancelling import share_of
-from onnx_stable.rewriters.algebra.reach import Degree, Reach, reach, safe_exponent
+from onnx_stable.rewriters.algebra.reach import Degree, Reach, is_activation, reach, safe_exponent
 from onnx_stable.rewriters.algebra.reading import follows_exponential, read
 from onnx_stable.rewriters.algebra.rounding import is_coarse
 from onnx_stable.rewriters.algebra.sites import DIVIDING, GROWING, reach_at, value_fix
@@ -107,21 +107,30 @@ def _huge_terms_cancel(root: Value) -> bool:
     if sum(size.inverted and size.large is Degree.BADLY for size in sizes) < 2:
         return False
     term = _read_through(root)
-    return term is not None and not (reach(term).large and term.unit.is_nonnegative)
+    if term is None:
+        return False
+    # In (a - b) + b, a site for a - b would round b in another way than the model does.
+    is_undone = not isinstance(term.sole, terms.Sum) and any(map(_site_at, operands))
+    return is_undone or not (reach(term).large and term.unit.is_nonnegative)
 
 
 @memoized
 def _site_at(root: Value) -> Term | None:
     """The term, if it fits its type better than the model's way to it does."""
-    if root.op not in ("Mul", "Div", "Reciprocal", "Add", "Sub", "Sum"):
+    if root.op not in ("Mul", "Div", "Reciprocal", "MatMul", "Add", "Sub", "Sum"):
         return None
     if root.op == "Mul":
         is_site = _huge_meets_tiny(root) or _weights_a_sigmoid_gradient(root)
+    elif root.op == "MatMul":  # of two quotients that are now a true 0 and a true infinity
+        is_site = all(map(_site_at, root.inputs)) and _huge_meets_tiny(root)
     elif root.op in ("Div", "Reciprocal"):
         is_site = (root.op == "Div" and _huge_meets_tiny(root)) or _divides_by_exponential(root)
     else:
         is_site = _huge_terms_cancel(root)
-    return read(root) if is_site else None
+    # Unless this cancels it, a quotient that has joined the activations is a site by itself.
+    if not is_site or (is_activation(read(root)) and reach(read(root)).large):
+        return None
+    return read(root)
 
 
 def value_site(root: Value) -> Term | None:
@@ -157,7 +166,7 @@ def _ratio_that(is_mine: Callable[[Term, Value], object]) -> tuple[Finder, ...]:
 
     return (
         Finder(find, ("Mul", "Div", "Reciprocal"), EXPONENTIAL | MULTIPLYING, only_if=_site_at),
-        Finder(find, ("Add", "Sub", "Sum"), frozenset(DIVIDING), only_if=_site_at),
+        Finder(find, ("Add", "Sub", "Sum", "MatMul"), frozenset(DIVIDING), only_if=_site_at),
         carried(_source_at, find),
     )
 

@@ -6,17 +6,24 @@ import heapq
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from onnx_stable._graph.constants import split_constant
+from onnx_stable._analysis.safeguards import readers_of
+from onnx_stable._graph.constants import is_fixed, split_constant
+from onnx_stable._graph.dtypes import BOOL, is_float
+from onnx_stable._graph.operators import COMPARING, EXPONENTIAL, POINTWISE, REDUCING, SELECTING
 from onnx_stable._graph.values import Value
-from onnx_stable.rewriters.algebra.reading import follows_exponential, read
+from onnx_stable._graph.walks import walk
+from onnx_stable.rewriters.algebra.reading import LOGARITHMS, follows_exponential, read
 from onnx_stable.rewriters.algebra.rounding import is_coarse
 from onnx_stable.rewriters.algebra.sites import is_read_through, value_fix
 from onnx_stable.rewriters.explog.logs import is_log_site
 from onnx_stable.rewriters.explog.ratios import value_site
 from onnx_stable.rewriters.rule import Example, Fix, Rule, finds
+from onnx_stable.rewriters.spellings import multiple
 
-_MOST_VISITED, _MOST_STEPS = 256, 4
-_LOGARITHMS = ("Log", "Log1p", "ReduceLogSum")
+_MOST_VISITED, _MOST_FOLLOWED, _MOST_STEPS = 256, 16, 4
+_ORIGINS = ("Sigmoid", "Sub", "Add")
+_FOLLOWING = POINTWISE | SELECTING | REDUCING
+_MEETING = COMPARING | {"Add", "Div", "Max", "Min", "Sub"}
 
 
 class _Trace(NamedTuple):
@@ -57,7 +64,7 @@ def _is_shared(p: Value) -> bool:
         if len(p.readers) != 1:
             return bool(p.readers)
         (node,) = p.readers
-        if node.op in _LOGARITHMS or not node.outputs:
+        if node.op in LOGARITHMS or not node.outputs:
             return False
         if any(x.tensor is None and not is_read_through(x) for x in node.inputs):
             return False
@@ -72,12 +79,12 @@ def _meets_its_stable_twin(p: Value) -> bool:
         if value is p:
             continue
         found = {trace for each in value.inputs for trace in traces.get(each, ())}
-        is_site = is_log_site(value) or value_site(value) is not None
+        is_site = _is_site(value)
         is_open = is_site or is_read_through(value)
         traces[value] = found = {
             _Trace(
                 trace.is_stable or (is_site and trace.can_be_absorbed),
-                value.op in _LOGARITHMS or (trace.is_log and value.op != "Exp"),
+                value.op in LOGARITHMS or (trace.is_log and value.op != "Exp"),
                 trace.can_be_absorbed and is_open,
             )
             for trace in found
@@ -85,23 +92,69 @@ def _meets_its_stable_twin(p: Value) -> bool:
         is_mixed = any(a.is_stable > b.is_stable for a in found for b in found if a[1] == b[1])
         if is_mixed and (not is_open or _is_output(value)):
             return True
+        if value.dtype == BOOL:  # no error gets through a comparison, so none cancels after it
+            found.clear()
     return False
+
+
+def _is_origin(p: Value) -> bool:
+    """Is it where the runtime loses a probability's digits?"""
+    if p.op not in _ORIGINS or not follows_exponential(p) or not is_coarse(p):
+        return False
+    return p.op == "Sigmoid" or any(read(each).is_constant for each in p.inputs)
+
+
+def _argument(value: Value) -> list[Value]:
+    """The one tensor that the value is a function of, element by element, if there is one."""
+    varying = {each for each in value.inputs if is_float(each) and not is_fixed(each)}
+    is_function = value.op in _FOLLOWING and value.op not in EXPONENTIAL and is_float(value)
+    return [*varying] if is_function and len(varying) == 1 else []
+
+
+def _counterparts(p: Value) -> Iterator[Value]:
+    """For f(p), compared with or taken from an f(q): the values from q to f(q)."""
+
+    def results(value: Value) -> list[Value]:
+        return [each for each in readers_of(value) if _argument(each) and not _is_site(each)]
+
+    def functions(chain: list[Value]) -> set[str]:
+        return {each.op for each in chain if each.op in EXPONENTIAL or each.op in LOGARITHMS}
+
+    for value in walk([p], results, _MOST_FOLLOWED):
+        for meeting in (each for each in readers_of(value) if each.op in _MEETING):
+            chains = [walk([each], _argument, _MOST_FOLLOWED) for each in meeting.inputs]
+            is_sum = meeting.op == "Add" and all(multiple(x).scale > 0 for x in meeting.inputs)
+            if not is_sum and all(functions(each) == functions(chains[0]) for each in chains):
+                yield from (each for chain in chains if p not in chain for each in chain)
+
+
+def _is_site(value: Value) -> bool:
+    return is_log_site(value) or value_site(value) is not None
+
+
+def _must_be_exact(p: Value) -> bool:
+    """Probabilities that meet have errors that are alike, so one being exact obliges the others."""
+    met = walk([p], lambda each: _counterparts(each) if _is_origin(each) else (), _MOST_VISITED)
+    return any(
+        _is_site(each) or (_is_origin(each) and _is_shared(each) and _meets_its_stable_twin(each))
+        for each in met
+    )
 
 
 @Rule(
     "shared-probability",
-    "sigmoid(x) or 1 - p, where it meets a site's exact form of itself -> exact too",
+    "sigmoid(x) or 1 - p, where it meets the exact form of itself or of its like -> exact too",
     "its error cancelled in the naive graph, as in p @ (w / p), and beside a fix would not",
     fixes=Example("Sigmoid(x) @ Transpose(w / Sigmoid(x))", w=[[1, 2]], x=[[-20, 3]]),
     leaves="Sigmoid(x) @ Transpose(w * Sigmoid(x))",
 )
-@finds("Sigmoid", "Sub", "Add")
+@finds(*_ORIGINS)
 def shared_probability(root: Value) -> Fix | None:
     p = root.same
-    if not _is_shared(p) or not follows_exponential(p) or not is_coarse(p):
+    is_worth_asking = p.op == "Sigmoid" or _is_complement(p) or _is_shared(p)
+    if not is_worth_asking or not _is_origin(p) or not _must_be_exact(p):
         return None
-    is_origin = p.op == "Sigmoid" or any(read(each).is_constant for each in p.inputs)
-    return value_fix(root, read(root)) if is_origin and _meets_its_stable_twin(p) else None
+    return value_fix(root, read(root))
 
 
 RULES = (shared_probability,)

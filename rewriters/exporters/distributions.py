@@ -6,6 +6,7 @@ import math
 
 from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.idioms import as_selection, without_casts
+from onnx_stable._analysis.safeguards import results_of
 from onnx_stable._build.builder import builder_of, exp, is_minus_infinity, where, without_zero
 from onnx_stable._build.fused import labelled
 from onnx_stable._graph.constants import split_constant, uniform
@@ -18,6 +19,7 @@ from onnx_stable.rewriters.algebra.identities import complement
 from onnx_stable.rewriters.algebra.reach import Degree, reach
 from onnx_stable.rewriters.algebra.reading import follows_exponential, read
 from onnx_stable.rewriters.algebra.sites import is_read_through, stable_log
+from onnx_stable.rewriters.algebra.terms import Softmax, power_of_e
 from onnx_stable.rewriters.forms import elementwise, reductions
 from onnx_stable.rewriters.patterns import Call, X, Y, Z, replaces
 from onnx_stable.rewriters.rule import Example, Fix, Rule, finds, one_of
@@ -25,6 +27,7 @@ from onnx_stable.rewriters.spellings import multiple
 
 _MASKING = -1e4
 _MOST_VISITED = 12
+_FILL_AT = {"Where": 1, "ScatterND": 2}
 _P = Call("Sigmoid", X)
 _LOG_P = Call("Log", _P)
 _ENTROPY = -_LOG_P + (1 - _P) * X
@@ -99,16 +102,9 @@ def cross_entropy(x: Value, target: Value) -> Value:
 
 def _selects_infinity(test: Value) -> bool:
     """Through a Where, or as the indices of a scatter."""
-    found = [test.same]
-    for value in found:
-        for node in value.readers:
-            if node.op in ("Where", "ScatterND"):
-                chosen = node.inputs[1 if node.op == "Where" else 2]
-                if math.isinf(uniform(chosen) or 0):
-                    return True
-            elif node.op in CASTING | SELECTING | {"NonZero"} and len(found) < _MOST_VISITED:
-                found.append(node.outputs[0].same)
-    return False
+    found = results_of(test, CASTING | SELECTING | {"NonZero"}, _MOST_VISITED)
+    readers = (node for value in found for node in value.readers if node.op in _FILL_AT)
+    return any(math.isinf(uniform(node.inputs[_FILL_AT[node.op]]) or 0) for node in readers)
 
 
 @Rule(
@@ -161,9 +157,8 @@ def _masked_log_softmax(root: Value) -> Fix | None:
     builder, axes = builder_of(root), reduction_axes(total)
     if shape_of(given) != shape_of(builder.reduce("ReduceSum", x, axes)):
         return None
-    return Fix(
-        lambda: reductions.log_softmax(builder.widened(x), axes, by_hand=True), one_of(given, total)
-    )
+    shares = Softmax.term(root.graph, power_of_e(x), axes, True)
+    return Fix(lambda: stable_log(root, shares), one_of(given, total))
 
 
 @Rule(

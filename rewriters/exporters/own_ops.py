@@ -79,6 +79,7 @@ _BY_OP = {
     "once a tool has dropped the function, the model loads only with the library",
     fixes=Example("StableSoftplus(x, domain='onnx_stable')", x=[100, -20]),
     leaves="Softplus(x)",
+    mends_loading=True,
 )
 @finds(*_BY_OP)
 def own_op(root: Value) -> Fix | None:

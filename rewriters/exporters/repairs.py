@@ -25,6 +25,7 @@ _UNSHIFTED_FROM = 28
     "onnxruntime has no kernel: the model does not load, or overflows from x = 709.8",
     fixes=Example("Softplus(x)", "float64", x=[800]),
     leaves="Relu(x)",
+    mends_loading=True,
 )
 @finds("Softplus")
 def softplus_in_float64(root: Value) -> Fix | None:

@@ -12,10 +12,9 @@ from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dtypes import is_float, schema_of
 from onnx_stable._graph.operators import LEFTOVERS
 from onnx_stable._graph.values import Value
-from onnx_stable.rewriters.algebra.reading import INVERSE_GRADIENTS, read
+from onnx_stable.rewriters.algebra.reading import INVERSE_GRADIENTS, log_argument, read
 from onnx_stable.rewriters.algebra.sites import is_read_through, reach_at, stable_log, stable_value
 from onnx_stable.rewriters.algebra.terms import plain
-from onnx_stable.rewriters.explog.logs import log_argument
 from onnx_stable.rewriters.forms import elementwise
 from onnx_stable.rewriters.rule import Example, Fix, Rule, finds, one_of
 
@@ -26,6 +25,7 @@ from onnx_stable.rewriters.rule import Example, Fix, Rule, finds, one_of
     "the model's opset has no such operators, so it does not load",
     fixes=Example("Log1p(x)", x=[1e-8]),
     leaves="Exp(x)",
+    mends_loading=True,
 )
 @finds(*LEFTOVERS)
 def leftover(root: Value) -> Fix | None:

@@ -9,7 +9,6 @@ import operator
 from collections.abc import Sequence
 
 from onnx_stable._build.builder import builder_of, where
-from onnx_stable._build.fused import labelled
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import FLOAT64
 from onnx_stable._graph.values import Value
@@ -29,21 +28,26 @@ def _with_rounding(addends: Sequence[Value]) -> tuple[Value, Value]:
 
 def exact_sum(addends: Sequence[Value]) -> Value:
     total, lost = _with_rounding(addends)
-    return labelled("Sum", total + lost, *addends)
+    return total + lost
 
 
 def sum_below_peak(addends: Sequence[Value], axes: Axes, weights: Value | None = None) -> Value:
     """The sum, less a number that is constant along the axes. Its rounding goes back in after."""
     total, lost = _with_rounding(addends)
     peak = builder_of(total).reduce("ReduceMax", level(Scaled(weights, total)), axes)
-    return labelled("ShiftedSum", (total - shift_for(peak)) + lost, *addends)
+    return (total - shift_for(peak)) + lost
 
 
-def unless_cancelled(total: Value, addends: Sequence[Value]) -> Value:
-    """NaN, as the naive graph has there, if the addends' own rounding is much of their sum."""
+def unless_cancelled(
+    total: Value, addends: Sequence[Value], is_masked: bool = False, unit: float = 1.0
+) -> Value:
+    """NaN, as the naive graph has there, if the addends' own rounding is much of their sum.
+
+    An exponent is lost once it has no fraction. Beside a mask, even -1e4 takes too much of it.
+    """
     if total.graph.opset < 9:
         return total
-    coarse = 2.0 ** (55 if total.dtype == FLOAT64 else 26)  # then the addends have no fraction
+    least = 2.0 ** (12 if is_masked else 55 if total.dtype == FLOAT64 else 26)
     size = functools.reduce(operator.add, map(abs, addends))
-    is_lost = size * (_LARGEST_FITTING / coarse) > abs(total) + _LARGEST_FITTING
-    return labelled("Sum", where(is_lost, math.nan, total), *addends)
+    is_lost = size * (_LARGEST_FITTING / least) > abs(total) + _LARGEST_FITTING / unit
+    return where(is_lost, math.nan, total)

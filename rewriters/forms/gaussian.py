@@ -89,8 +89,7 @@ def scaled_gap(a: Value, b: Value) -> Scaled:
     height = exp(clip((start - middle) * (start + middle), -1, 1)) * (2 / math.sqrt(math.pi))
     narrow = radius * height * _mean_over_height(middle, radius)
     size = where(radius * (1 + middle) < _NARROW, narrow, wide)
-    gap = labelled("ErfGap", where(a < b, -size, size), a, b)
-    return Scaled(gap, -(start**2))
+    return Scaled(where(a < b, -size, size), -(start**2))
 
 
 def _mean_over_height(middle: Value, radius: Value) -> Value:

@@ -107,10 +107,10 @@ def matmul(a: Scaled, b: Scaled, *, signed: bool) -> Scaled:
     return named("MatMulExp", quick_if(trusted, quick, exact), a, b)
 
 
-def unless_cancelled(product: Scaled, a: Scaled, b: Scaled) -> Scaled:
+def unless_cancelled(product: Scaled, a: Scaled, b: Scaled, is_masked: bool) -> Scaled:
     """NaN where an operand is vast and the product is not. The naive graph has inf * 0 there."""
     peak = maximum(maximum(_shift(a, -1), _shift(b, -2)), 0)
-    scale = exponents.unless_cancelled(product.scale_or_zero(), [peak])
+    scale = exponents.unless_cancelled(product.scale_or_zero(), [peak], is_masked)
     return Scaled(product.mantissa, scale, product.tame)
 
 

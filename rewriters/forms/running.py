@@ -46,7 +46,7 @@ class Partial(NamedTuple):
         return Partial(total, builder.drop_axes(peak, along, False))
 
     def as_scaled(self) -> Scaled:
-        return Scaled(self.mantissa, saturated(self.level), tame=True)
+        return Scaled(self.mantissa, self.level, tame=True)
 
 
 def is_trusted(size: Value, depth: float = 2 / 3) -> Value:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from onnx_stable._build.builder import (
@@ -20,7 +20,6 @@ from onnx_stable._build.builder import (
     where,
     without_zero,
 )
-from onnx_stable._build.fused import labelled
 from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.values import Reference, Value
@@ -29,6 +28,7 @@ from onnx_stable.rewriters.forms.elementwise import rounding_of_sum
 # These sizes suit float16, so that a form stays right if the model is converted afterwards.
 ORDINARY_LEVEL = 2.0  # within exp(+-2) nothing is rescaled, so it rounds as the naive graph did
 _SAFE_SCALE = 9.0
+_Binary = Callable[[Value, Value], Value]
 _MASK = 2.0**24  # so large a scale has no fraction left, and a sum of such terms no reliable sign
 
 
@@ -74,12 +74,12 @@ def _whole_beyond(size: Value, ordinary: float) -> Value:
 
 def shift_for(size: Value, ordinary: float = ORDINARY_LEVEL) -> Value:
     """A finite whole number near a level, because subtracting one is exact."""
-    return labelled("Shift", _whole_beyond(saturated(size), ordinary), size)
+    return saturated(_whole_beyond(size, ordinary))
 
 
 def _rounded_away(a: Value, b: Value) -> Value:
     """The factor, near 1, that exp(a + b) lacks because the sum is rounded."""
-    return labelled("Rounding", exp(clip(rounding_of_sum(a, b), -1, 1)), a, b)
+    return exp(clip(rounding_of_sum(a, b), -1, 1))
 
 
 def times_exp(x: Scaled, more: Value) -> Scaled:
@@ -109,7 +109,7 @@ def multiply_out(x: Scaled, shift: Value | None = None) -> Value:
     if x.scale and shift and not x.tame and uniform(x.mantissa) is None:
         # The shift holds the mantissa's size too, so scale - shift is large for the leading term.
         product = product * _rounded_away(x.scale, -shift)
-    return labelled("MulExp", product, x.mantissa, scale)
+    return product
 
 
 def tamed(x: Scaled, ordinary: float = ORDINARY_LEVEL) -> Scaled:
@@ -117,7 +117,7 @@ def tamed(x: Scaled, ordinary: float = ORDINARY_LEVEL) -> Scaled:
     if x.mantissa is None:
         return x
     size = log(without_zero(abs(x.mantissa)))
-    shift = labelled("Shift", _whole_beyond(size, ordinary), x.mantissa)
+    shift = _whole_beyond(size, ordinary)
     half = exp(shift * -0.5)
     return Scaled(x.mantissa * half * half, add_all(x.scale, shift), tame=True)
 
@@ -138,30 +138,34 @@ def logarithm(x: Scaled, *, signed: bool, divided: bool = False) -> Value:
     return x.scale + size if x.scale else size
 
 
+def _combined(pick: _Binary, combine: _Binary, terms: Sequence[Scaled]) -> Scaled:
+    """An infinite level stays in the scale, so that 0 / 0 and inf / inf are NaN."""
+    scale = _whole_beyond(functools.reduce(pick, map(level, terms)), ORDINARY_LEVEL)
+    parts = (multiply_out(term, saturated(scale)) for term in terms)
+    return Scaled(functools.reduce(combine, parts), scale, tame=True)
+
+
 def add(terms: Sequence[Scaled]) -> Scaled:
-    shift = shift_for(functools.reduce(maximum, map(level, terms)))
-    return Scaled(add_all(*(multiply_out(term, shift) for term in terms)), shift, tame=True)
+    return _combined(maximum, operator.add, terms)
 
 
 def extreme(op: str, terms: Sequence[Scaled]) -> Scaled:
     """Max or Min of nonnegative terms. The winner keeps its bits, so it can cancel itself."""
     pick = maximum if op == "Max" else minimum
-    shift = shift_for(functools.reduce(pick, map(level, terms)))
-    mantissa = functools.reduce(pick, (multiply_out(term, shift) for term in terms))
-    return Scaled(mantissa, shift, tame=True)
+    return _combined(pick, pick, terms)
 
 
 def shifted(x: Scaled, axes: Axes, peak: str = "ReduceMax") -> tuple[Value, Value]:
-    """The terms of a sum over the axes, safe to add, and the shift that made them so."""
+    """The terms of a sum over the axes, safe to add, and the scale that they have lost."""
     size = builder_of(x.any_part).reduce(peak, level(x), axes)
-    shift = shift_for(size, ORDINARY_LEVEL if x.mantissa else 0)
-    return multiply_out(x, shift), shift
+    scale = _whole_beyond(size, ORDINARY_LEVEL if x.mantissa else 0)
+    return multiply_out(x, saturated(scale)), scale
 
 
 def shares(logits: Value, axes: Axes, *, exact: bool = False) -> tuple[Scaled, Value]:
     """A softmax, as a scaled value and as an ordinary tensor."""
-    terms, shift = shifted(Scaled(None, logits), axes)
-    whole = builder_of(logits).reduce("ReduceSum", terms, axes)
+    terms, scale = shifted(Scaled(None, logits), axes)
+    whole, shift = builder_of(logits).reduce("ReduceSum", terms, axes), saturated(scale)
     if exact:
         return times_exp(Scaled(1 / whole, logits, tame=True), -shift), terms / whole
     return Scaled(1 / whole, logits - shift, tame=True), terms / whole

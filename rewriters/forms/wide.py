@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 
 from onnx_stable._build.builder import builder_of, floor, log, minimum, where, without_zero
-from onnx_stable._build.fused import labelled
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import FLOAT64
 from onnx_stable._graph.formats import largest
@@ -41,10 +40,7 @@ def scaled_result(value: Value, dtype: int) -> Scaled:
     is_lost = abs(abs(naive) - without_zero(abs(naive))) > 0
     if value.op == "Det":  # a row of zeros can make the others too large
         is_lost &= abs(rescaled) < largest(dtype)
-    mantissa = where(is_lost, rescaled, naive)
-    return Scaled(
-        labelled("Mantissa", mantissa, naive), labelled("Scale", where(is_lost, scale, 0), naive)
-    )
+    return Scaled(where(is_lost, rescaled, naive), where(is_lost, scale, 0))
 
 
 def _row_factors(matrix: Value, naive: Value) -> Value:

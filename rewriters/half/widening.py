@@ -10,6 +10,7 @@ from onnx_stable._graph.dtypes import FLOAT16, FLOAT32, FLOATS
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import CASTING, POINTWISE, REDUCING, RESHAPING, SELECTING
 from onnx_stable._graph.values import Value
+from onnx_stable._graph.walks import walk
 
 VIEWS = RESHAPING | CASTING | {"Expand", "Transpose", "Neg"}
 ARITHMETIC = frozenset(["Add", "Sub", "Sum", "Mul", "Div", "Max", "Min", "Clip"])
@@ -63,10 +64,8 @@ def unrounded(value: Value) -> Value:
         is_local = each.dtype == FLOAT16 and each.op in CHAINED and each.scope is value.scope
         return is_local and not is_fixed(each) and not builder_of(each).is_site(each)
 
-    chain = [value] if value.scope and is_chained(value) else []
-    for each in chain:
-        if len(chain) < _LONGEST_CHAIN:
-            chain += dict.fromkeys(x for x in each.inputs if x not in chain and is_chained(x))
+    start = [value] if value.scope and is_chained(value) else []
+    chain = walk(start, lambda each: filter(is_chained, each.inputs), _LONGEST_CHAIN)
     wide: dict[Value, Value] = {}
     for each in sorted(chain, key=lambda each: each.serial):
         if each.op not in _EXACT or any(x in wide for x in each.inputs):

@@ -231,3 +231,89 @@ def test_an_opt_in_rule_leaves_no_rounding_that_another_used_to_cancel(form, mod
     rng = np.random.default_rng(0)
     feeds = {"x": rng.uniform(1, 99, 64).astype(F32), "y": rng.uniform(1e-4, 0.1, 64).astype(F32)}
     assert_fixed(sketch(form, shape=[64]), feeds, mode, enable=["all"], atol=0)
+
+
+def cdf(x):
+    return 0.5 * (1 + op.Erf(x * 0.75))
+
+
+def test_a_truncated_normal_compares_its_probabilities_as_it_did(mode):
+    def log_density(low, high, x):
+        inside = op.Not(cdf(low) > cdf(x)).cast(F32) * (cdf(high) > cdf(x)).cast(F32)
+        return log(inside) - log(cdf(high) - cdf(low))
+
+    low = np.array([[-9, -7, -6, -5.5]], F32)
+    feeds = {"low": low, "high": np.ones(ROW, F32), "x": low + F32(0.01)}
+    assert_kept(sketch(log_density, shape=ROW), feeds, mode)
+
+
+@pytest.mark.parametrize(
+    "meet", [op.Sub, lambda p, q: -p + q, lambda p, q: op.Equal(p, q).cast(F32), op.Min, op.Max]
+)
+def test_probabilities_that_meet_are_mended_together(meet, mode):
+    def form(x, y, w):
+        p = sigmoid(x)
+        return p @ (w / p).T, meet(p * 1e6, sigmoid(y) * 1e6)
+
+    feeds, model = {"x": TAIL, "y": TAIL, "w": WEIGHTS}, sketch(form, shape=ROW)
+    assert_all_right(run(rewritten(model, mode).model, feeds), truth(model, feeds), feeds)
+
+
+def test_a_guarded_logarithm_is_mended_with_the_one_that_it_is_taken_from(mode):
+    model = sketch(lambda x, y: log(sigmoid(x)) - log(sigmoid(y) + 1e-20), shape=ROW)
+    x = np.array([[-15, -14, -12, -9]], F32)
+    assert_kept(model, {"x": x, "y": x}, mode)
+
+
+@pytest.mark.parametrize(
+    ("form", "x"),
+    [
+        (
+            lambda x, w: exp(log(softmax(op.Where(w > 0, exp(u := x - w) * u, -1e4)))),
+            [14, -13, -3, 3],
+        ),
+        (lambda x, w: normalised(softmax(exp(x * x) * (1 - op.Erf(x))) * w), [-9, 0, -5, 2]),
+        (lambda x, w: exp(log(softmax(exp(x) * w))), [14, 13, -3, 3]),
+    ],
+)
+def test_a_float16_softmax_reads_logits_that_the_cpu_kept_in_float32(form, x, mode):
+    model = sketch(form, F16, shape=ROW)
+    feeds = {"x": np.array([x], F16), "w": np.array([[1, 0, 1, 1]], F16)}
+    (got,) = run(rewritten(model, mode).model, feeds, library=mode == "custom")
+    assert got.tolist() == truth(model, feeds)[0].tolist() == run(model, feeds)[0].tolist()
+
+
+@pytest.mark.parametrize(
+    "form", [lambda e: e / op.CumSum(e, np.int64(1)), lambda e: e / (e * WEIGHTS).sum()]
+)
+def test_an_exponent_that_has_overflowed_gives_no_plausible_number(form, mode):
+    model = sketch(lambda x: form(exp(x @ np.eye(4) * x)), shape=ROW)
+    (got,) = run(rewritten(model, mode).model, {"x": np.array([[1e30, 1, 2, 3]], F32)})
+    assert np.isnan(got[0, 0])
+
+
+@pytest.mark.parametrize("outer", [log, op.Identity])
+def test_a_factor_that_cancels_leaves_its_nan(outer, mode):
+    model = sketch(lambda x, w: outer(w / sigmoid(x) * sigmoid(x) * exp(w)), shape=ROW)
+    feeds = {"x": np.array([[np.nan, -200, 0, np.inf]], F32), "w": WEIGHTS}
+    result = assert_fixed(model, feeds, mode)
+    assert np.isnan(run(result.model, feeds)[0]).tolist() == [[True, False, False, False]]
+
+
+def test_a_quotient_in_a_residual_stream_is_one_small_site():
+    weights = np.random.default_rng(0).normal(size=(6, 6))
+
+    def network(x):
+        for _ in range(3):
+            gate = sigmoid(x @ weights - 15)
+            x = x * (gate / gate.mean())
+            x = x + op.Tanh(x @ weights)
+            x = (centred := x - x.mean()) / op.Sqrt((centred**2).mean() + 1e-5)
+        return x
+
+    model = sketch(network)
+    result = assert_fixed(model, {"x": np.arange(12, dtype=F32).reshape(2, 6) / 9}, None, rtol=2e-4)
+    assert len(result.sites) == 3
+    assert len(result.model.graph.node) < len(model.graph.node) + 3 * 50
+    for site in result.sites:
+        assert site.after.startswith(site.before) and site.before.count("sigmoid") == 2

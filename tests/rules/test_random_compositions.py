@@ -178,7 +178,42 @@ def whole(model, **options):
 
 @pytest.mark.parametrize("seed", range(COUNT))
 def test_no_right_value_becomes_wrong(seed):
-    model, result, mode, dtype, rng = random_rewrite(seed)
+    assert_no_worse(seed, *random_rewrite(seed))
+
+
+# A seed, and which of its draws a rewrite once made worse.
+ONCE_HARMED = {
+    "a product less its mirror image": {5099: 1, 9897: 1, 10981: 1, 16179: 1, 24609: 2},
+    "a term that is added back or divided out": {11156: 1, 45855: 1},
+    "two logarithms that nearly cancel": {12643: 3, 19382: 1, 29568: 1, 39035: 1},
+    "a NaN that the original drops": {11667: 1, 11932: 1, 15107: 1, 21193: 2, 33180: 1, 42963: 1},
+    "a maximum that the CPU kept in float32": {8323: 1},
+}
+
+
+@pytest.mark.parametrize("opts_in", [False, True])
+@pytest.mark.parametrize(
+    ("seed", "draws"), [x for kind in ONCE_HARMED.values() for x in kind.items()]
+)
+def test_a_model_that_was_once_made_worse(seed, draws, opts_in):
+    rng, mode = np.random.default_rng(seed), "custom" if seed % 2 else "standard"
+    for _ in range(draws):
+        model, dtype = random_model(rng)
+    result = rewritten(model, mode, enable=["all"] if opts_in else [])
+    assert result.sites or result.skipped
+    assert_no_worse(seed, model, result, mode, dtype, rng)
+
+
+def test_a_site_that_no_output_needs_is_not_a_reason_to_touch_the_model():
+    """onnxruntime's optimiser overflows on this model, whether it is rewritten or not."""
+    rng = np.random.default_rng(958)
+    random_model(rng)
+    model, _ = random_model(rng)
+    assert {"Exp", "Log"} <= {node.op_type for node in model.graph.node}
+    assert rewritten(model).sites == []
+
+
+def assert_no_worse(seed, model, result, mode, dtype, rng):
     library = mode == "custom" and seed % 4 == 1
     original, fixed = whole(model, optimize=False), whole(result.model, library=library)
     pairs = [(original, fixed)]

@@ -1,0 +1,196 @@
+"""Which values may hold a mask, such as the -1e9 of a forbidden action, and where it cancels."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from onnx_stable._analysis.facts import scanned
+from onnx_stable._analysis.idioms import peak_axes
+from onnx_stable._graph import ports
+from onnx_stable._graph.constants import is_fixed, stored, uniform
+from onnx_stable._graph.dtypes import is_float
+from onnx_stable._graph.memo import memoized
+from onnx_stable._graph.operators import CASTING, MOVING, REDUCING, SELECTING
+from onnx_stable._graph.values import Value
+from onnx_stable.rewriters.algebra import terms
+from onnx_stable.rewriters.algebra.cancelling import count_of_roundings, opposes_its_operands
+from onnx_stable.rewriters.algebra.reading import follows_exponential, log_argument, read
+from onnx_stable.rewriters.algebra.terms import Atom, Term
+from onnx_stable.rewriters.spellings import multiple
+
+LEAST_MASK = 999.0
+_MOST_SUMS = 16  # an input that is further back is part of the activations
+_ADDING = ("Add", "Sub", "Sum", "Mean", "ReduceSum", "ReduceMean", "CumSum", "ReduceLogSumExp")
+_KEEPING = MOVING | CASTING | {"Neg", "Max", "Min", "Clip", "ReduceMax", "ReduceMin"}
+# Their masks follow from those of their operands, one element or one axis at a time.
+_SEPARABLE = (
+    *(terms.Choice, terms.Difference, terms.Extreme, terms.Group, terms.Logistic),
+    *(terms.Magnitude, terms.Moved, terms.Reduced, terms.Softmax, terms.Sum),
+)
+_PROBABILITIES = (terms.Logistic, terms.Softmax, terms.Normal)
+
+
+class Origin(enum.IntEnum):
+    INPUT = 0  # logits that may have come masked
+    ADDED = 1  # an input that is added to scores
+    CONSTANT = 2
+
+
+class Mask(NamedTuple):
+    signs: frozenset[int] = frozenset()  # none, if there is no mask
+    origin: Origin = Origin.INPUT
+    sums: int = 0  # how often the model has added to it, and so rounded something away
+    is_logged: bool = False  # it has been through a Log, where the naive graph has an infinity
+
+    def __bool__(self) -> bool:
+        return bool(self.signs)
+
+    @property
+    def is_likely(self) -> bool:
+        return self.origin > Origin.INPUT
+
+    @property
+    def is_rounded(self) -> bool:
+        return self.is_likely and self.sums > 0
+
+    def times(self, factor: float) -> Mask:
+        return self._replace(signs=frozenset(-s for s in self.signs)) if factor < 0 else self
+
+    def added_to(self) -> Mask:
+        is_kept = self and (self.origin is Origin.CONSTANT or self.sums < _MOST_SUMS)
+        return self._replace(sums=self.sums + 1) if is_kept else Mask()
+
+
+_NEGATIVE, _BOTH = frozenset([-1]), frozenset([-1, 1])
+
+
+def _either(masks: Iterable[Mask]) -> Mask:
+    signs, origins, sums, logged = zip(Mask(), *masks, strict=True)
+    return Mask(frozenset().union(*signs), max(origins), max(sums), any(logged))
+
+
+def are_opposed(masks: Sequence[Mask]) -> bool:
+    return any(a.signs & b.times(-1).signs for a, b in itertools.combinations(masks, 2))
+
+
+def masks_of_operands(value: Value) -> list[Mask]:
+    """Each with the sign that it has in the result."""
+    given = value.inputs[:1] if value.op in ("Clip", "CastLike") else value.inputs
+    negated = {"Neg": 0, "Sub": 1}.get(value.op)
+    return [mask_of(each).times(-1 if at == negated else 1) for at, each in enumerate(given)]
+
+
+@memoized
+def mask_of(value: Value) -> Mask:
+    op = value.op
+    if not is_float(value) or (op == "Sub" and value.inputs[0] is value.inputs[1]):
+        return Mask()
+    if value.tensor is not None or op == "ConstantOfShape":
+        return _of_constant(value)
+    if sources := ports.sources(value):
+        return _either(mask_of(source) for _, source in sources)
+    if value.node is None:  # what a loop hands on may have been added to
+        return Mask(_NEGATIVE, sums=int(bool(ports.state_sources(value))))
+    if value.scope is None and op not in SELECTING:  # planned, with its masks taken care of
+        return Mask()
+    if op in _KEEPING:
+        return _either(masks_of_operands(value))
+    if op in ("Mul", "Div", "MatMul"):
+        pairs = [value.inputs] if op == "Div" else [value.inputs, value.inputs[::-1]]
+        return _either(_of_multiple(op, *pair) for pair in pairs)
+    if op in ("Abs", "Relu", "LeakyRelu") and (mask := mask_of(value.inputs[0])).is_logged:
+        return mask._replace(signs=_BOTH)
+    if op in _ADDING:
+        return _of_sum(value)
+    if op == "LogSoftmax":
+        return _at_most_zero(mask_of(value.inputs[0])).added_to()
+    term = log_argument(value)
+    if term is None or not (mask := mask_in(term)):
+        return Mask()
+    if isinstance(term.sole, terms.Logistic) and not (mask.is_likely or mask.sums):
+        return mask  # log(sigmoid(mask)) is the mask itself
+    return mask._replace(is_logged=True).added_to()
+
+
+def _of_sum(value: Value) -> Mask:
+    mask = _either(masks_of_operands(value))
+    if not mask or mask.is_likely or mask.is_logged or value.op in REDUCING:
+        return mask.added_to()
+    cores = [multiple(each).core for each in value.inputs]
+    if any(map(is_fixed, cores)):  # a bias, or the 1 of 1 - m
+        return mask
+    is_shift = peak_axes(value) or any(each.op in REDUCING for each in cores)
+    return (mask if is_shift else mask._replace(origin=Origin.ADDED)).added_to()
+
+
+def _of_constant(value: Value) -> Mask:
+    """An infinite mask needs no care: nothing is left of what is added to it, as it should be."""
+    array = stored(value) if value.tensor is not None else np.array(uniform(value) or 0.0)
+    sizes = np.zeros(0) if array is None else array[np.isfinite(array)]
+    signs = frozenset(sign for sign in (-1, 1) if (sizes * sign > LEAST_MASK).any())
+    return Mask(signs, Origin.CONSTANT) if signs else Mask()
+
+
+def _of_multiple(op: str, x: Value, factor: Value) -> Mask:
+    """The product of two inputs is no mask, and nor is what a layer makes of them."""
+    mask = mask_of(x)
+    if op == "MatMul" and not (mask.is_logged and mask.is_likely):
+        return Mask()
+    if not mask or not (number := uniform(factor) or mask.is_likely or mask.is_logged):
+        return Mask()
+    if is_fixed(factor) and mask_of(factor) and not mask.is_logged:
+        return Mask()  # the factor is the mask, and this says where it applies
+    if follows_exponential(factor) and mask_in(read(factor)):
+        return Mask()  # a masked probability makes it 0
+    is_signed = factor.tensor is not None and scanned(factor).low < 0 < scanned(factor).high
+    return mask._replace(signs=_BOTH) if is_signed else mask.times(number)
+
+
+def _at_most_zero(mask: Mask) -> Mask:
+    return mask._replace(signs=_NEGATIVE) if mask else mask
+
+
+def _masks_of_factors(term: Term) -> list[Mask]:
+    masks = [mask_of(value).times(weight) for value, weight in term.exponent]
+    return masks + [_of_atom(atom).times(power) for atom, power in term.factors]
+
+
+@memoized
+def mask_in(term: Term) -> Mask:
+    """Of its logarithm."""
+    return _either(_masks_of_factors(term))
+
+
+@memoized
+def _of_atom(atom: Atom) -> Mask:
+    masks = [mask_in(term) for term in atom.operands]
+    whole = _either(masks)
+    if isinstance(atom, terms.Sum | terms.Difference) and not all(masks):
+        return whole._replace(signs=whole.signs - _NEGATIVE)  # it vanishes beside the others
+    return _at_most_zero(whole) if isinstance(atom, _PROBABILITIES) else whole
+
+
+@memoized
+def _is_separable(term: Term) -> bool:
+    atoms = [atom for atom, _ in term.factors if _of_atom(atom)]
+    return all(isinstance(a, _SEPARABLE) and all(map(_is_separable, a.operands)) for a in atoms)
+
+
+@memoized
+def cancels_a_mask(term: Term) -> bool:
+    """Can one factor undo a mask in another, after something was rounded away beside it?"""
+    if len(term.factors) + len(term.exponent) < 2 or not are_opposed(_masks_of_factors(term)):
+        return False
+    mask = mask_in(term)
+    if mask.is_rounded or mask.is_logged:
+        return True
+    return count_of_roundings(term) > 1 and (mask.is_likely or _is_separable(term))
+
+
+def may_cancel_in(product: terms.MatMul) -> bool:
+    return opposes_its_operands(product, is_masked=_of_atom(product).is_likely)

@@ -1,0 +1,284 @@
+"""Carries masks apart from all else, so that they cancel before anything is rounded.
+
+In float32, -1e9 + x is -1e9. So a term becomes exp(sum of masks) * rest, where the rest is a term
+of ordinary exponents. A sum takes its largest mask outside, as it does its largest exponent.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from onnx_stable._analysis.idioms import clip_limits
+from onnx_stable._build.builder import (
+    builder_of,
+    exp,
+    is_minus_infinity,
+    log,
+    maximum,
+    minimum,
+    saturated,
+    where,
+)
+from onnx_stable._graph.dims import Axes
+from onnx_stable._graph.memo import memoized
+from onnx_stable._graph.operators import CASTING
+from onnx_stable._graph.shapes import keeps_dims, reduction_axes, softmax_axes
+from onnx_stable._graph.values import Value
+from onnx_stable.rewriters.algebra import terms
+from onnx_stable.rewriters.algebra.cancelling import with_its_part_whole
+from onnx_stable.rewriters.algebra.masking import LEAST_MASK, Origin, mask_in, mask_of
+from onnx_stable.rewriters.algebra.moves import Across, move_of
+from onnx_stable.rewriters.algebra.reading import filled, log_argument
+from onnx_stable.rewriters.algebra.terms import (
+    Atom,
+    Exponent,
+    Term,
+    plain,
+    power_of_e,
+    times,
+)
+from onnx_stable.rewriters.forms import exponents, scaled
+from onnx_stable.rewriters.forms.elementwise import rounding_of_sum
+from onnx_stable.rewriters.spellings import scaling
+
+if TYPE_CHECKING:
+    from onnx_stable.rewriters.algebra.evaluation import Evaluator
+
+_UNIT = 16.0  # masks are counted in these, so that several of the largest have a finite sum
+
+
+class Unmasked(NamedTuple):
+    rest: Term
+    masks: Exponent = ()
+    is_rounded: bool = False  # something was lost beside a mask, so it must not cancel
+
+    def times(self, other: Unmasked) -> Unmasked:
+        is_rounded = self.is_rounded or other.is_rounded
+        return Unmasked(self.rest * other.rest, self.masks + other.masks, is_rounded)
+
+    def raised(self, power: float) -> Unmasked:
+        return Unmasked(self.rest**power, times(self.masks, power), self.is_rounded)
+
+    def total(self, evaluator: Evaluator, *, is_guarded: bool = True) -> Value:
+        """Equal masks cancel exactly. Where others cancel, it is NaN, as the naive graph is."""
+        sides = [[(mask, abs(w)) for mask, w in self.masks if w * sign > 0] for sign in (1, -1)]
+        above, below = (scaled.add_all(*(mask * w for mask, w in side)) for side in sides)
+        if not (above and below):
+            return above or (-below if below else evaluator.constant(0))
+        is_uneven = any(len({math.frexp(w)[0] for _, w in side}) > 1 for side in sides)
+        if is_guarded and (self.is_rounded or is_uneven):
+            return exponents.unless_cancelled(above - below, [above, below], True, _UNIT)
+        return above - below
+
+    def offset(self, evaluator: Evaluator) -> Value:
+        """What the masks add to the logarithm."""
+        return self.total(evaluator) * _UNIT
+
+
+@memoized
+def unmasked(evaluator: Evaluator, term: Term) -> Unmasked:
+    term = with_its_part_whole(term)
+    parts = [Unmasked(Term(term.graph, term.coefficient))]
+    parts += [_of_exponent(evaluator, value).raised(weight) for value, weight in term.exponent]
+    parts += [_of_atom(evaluator, atom).raised(power) for atom, power in term.factors]
+    return functools.reduce(Unmasked.times, parts)
+
+
+def unmasked_value(evaluator: Evaluator, value: Value) -> Value:
+    """The value, in which masks cancel, computed again."""
+    parts = _of_exponent(evaluator, value)
+    return evaluator.exponent(parts.rest) + parts.offset(evaluator)
+
+
+def below_peak(evaluator: Evaluator, term: Term, axes: Axes, by_hand: bool = True) -> Term:
+    """The term, less its largest mask along the axes."""
+    match term:
+        case Term(factors=(), exponent=((Value(op="Add") as x, 1),)) if mask_of(x).sums == 1:
+            # The common case has a short way: of a score and a mask, the lower is the mask.
+            a, b = map(evaluator.lift, x.inputs)
+            peak = saturated(evaluator.builder.reduce("ReduceMax", a + b, axes))
+            return power_of_e((minimum(a, b) - peak) + maximum(a, b))
+    parts = _from_peak(evaluator, term, axes, by_hand)
+    return parts.rest * power_of_e(parts.offset(evaluator))
+
+
+def _from_peak(evaluator: Evaluator, term: Term, axes: Axes, by_hand: bool) -> Unmasked:
+    parts = unmasked(evaluator, term)
+    was_nan = by_hand or mask_in(term).is_logged  # where all are masked
+    mask = _mask_where_present(evaluator, parts)
+    peak = saturated(evaluator.builder.reduce("ReduceMax", mask, axes))
+    gap = parts._replace(masks=((mask, 1), (peak, -1))).total(evaluator, is_guarded=was_nan)
+    return parts._replace(masks=((gap, 1),))
+
+
+def _split(evaluator: Evaluator, x: Value, *, is_rounded: bool) -> Unmasked:
+    ordinary = evaluator.builder.keep_where(abs(x) < LEAST_MASK, x)
+    return Unmasked(power_of_e(ordinary), (((x - ordinary) * (1 / _UNIT), 1),), is_rounded)
+
+
+@memoized
+def _of_exponent(evaluator: Evaluator, value: Value) -> Unmasked:
+    """Of exp(value), with one exponent for the rest."""
+    mask = mask_of(value)
+    if not mask:
+        return Unmasked(power_of_e(value))
+    parts = None
+    if mask.sums and (term := _exponential_of(value)):
+        parts = unmasked(evaluator, term)
+        parts = parts._replace(rest=power_of_e(evaluator.log(parts.rest)))
+    elif mask.sums and value.op in ("Mul", "Div", "MatMul", "ReduceMean", "CumSum"):
+        parts = _of_linear(evaluator, value)
+    if parts and mask.is_logged:
+        return parts
+    # What the model itself cancels, however badly, was finite and has to stay so.
+    if parts and not parts.is_rounded:
+        rest, sizes = parts.rest, [each * weight for each, weight in parts.masks]
+        if len(sizes) == 2 and all(
+            mask_of(each).origin is Origin.CONSTANT for each in value.inputs
+        ):
+            lost = rounding_of_sum(*sizes) * _UNIT  # as of -1e4 beside -1e9
+            rest = power_of_e(evaluator.exponent(rest) + lost)
+        return Unmasked(rest, ((parts.total(evaluator, is_guarded=False), 1),))
+    return _split(evaluator, evaluator.lift(value), is_rounded=mask.sums > 0)
+
+
+def _exponential_of(value: Value) -> Term | None:
+    """exp(value), in terms of the exponentials of its operands."""
+    op, graph, inputs = value.op, value.graph, value.inputs
+    powers = [power_of_e(each) for each in inputs]
+    if op in ("Add", "Sub", "Sum", "Mean"):
+        weight = 1 / len(inputs) if op == "Mean" else 1.0
+        return (
+            powers[0] / powers[1] if op == "Sub" else math.prod(powers, start=Term(graph)) ** weight
+        )
+    factor, source = scaling(value)
+    if factor and op in CASTING | {"Neg", "Mul", "Div"}:
+        return power_of_e(source) ** factor
+    if op == "Where":
+        return terms.Choice.term(graph, inputs[0], (powers[1], powers[2]))
+    if op in ("Max", "Min"):
+        return terms.Extreme.term(graph, op, tuple(powers))
+    if op == "Clip":
+        constant = functools.partial(builder_of(value).constant, dtype=value.dtype)
+        low, high = (
+            power_of_e(x if isinstance(x, Value) else constant(x)) for x in clip_limits(value)
+        )
+        raised = terms.Extreme.term(graph, "Max", (powers[0], low))
+        return terms.Extreme.term(graph, "Min", (raised, high))
+    if op == "LogSoftmax":
+        return terms.Softmax.term(graph, powers[0], softmax_axes(value), False)
+    if op in _REDUCTIONS:
+        settings = reduction_axes(value), keeps_dims(value)
+        return terms.Reduced.term(graph, _REDUCTIONS[op], powers[0], *settings)
+    if (found := move_of(value)) and not isinstance(found[0], Across):
+        moved = tuple(power_of_e(each) if each else Term(graph) for each in found[1])
+        return terms.Moved.term(graph, found[0], moved)
+    term = log_argument(value)
+    return term and filled(term, value)
+
+
+_REDUCTIONS = {
+    "ReduceLogSumExp": "ReduceSum",
+    "ReduceMax": "ReduceMax",
+    "ReduceMin": "ReduceMin",
+    "ReduceSum": "ReduceProd",
+}
+
+
+def _of_linear(evaluator: Evaluator, value: Value) -> Unmasked:
+    """A temperature, a weight or a mean is applied to the mask and to the rest alike."""
+    is_product = value.op in ("Mul", "Div", "MatMul")
+    x = max(value.inputs[: 1 if value.op == "Div" else 2], key=lambda each: mask_of(each).sums)
+    parts = _of_exponent(evaluator, x)
+    rest = evaluator.exponent(parts.rest)
+
+    def applied(part: Value) -> Value:
+        others = [evaluator.lift(each) if is_product else each for each in value.inputs]
+        others[value.inputs.index(x)] = part
+        return evaluator.builder.repeat(value, others)
+
+    mask = applied(evaluator.builder.spread(parts.total(evaluator), rest))
+    is_rounded = parts.is_rounded or value.op == "ReduceMean"
+    return Unmasked(power_of_e(applied(rest)), ((mask, 1),), is_rounded)
+
+
+def _whole_mask(evaluator: Evaluator, parts: Unmasked) -> Value:
+    """In the shape of the term."""
+    rest, mask = evaluator.scaled(parts.rest), parts.total(evaluator)
+    return functools.reduce(
+        evaluator.builder.spread, filter(None, (rest.scale, rest.mantissa)), mask
+    )
+
+
+def _mask_where_present(evaluator: Evaluator, parts: Unmasked) -> Value:
+    """A term with a weight of 0 must not decide which mask is the largest."""
+    if not parts.rest.factors:
+        return _whole_mask(evaluator, parts)
+    is_absent = is_minus_infinity(scaled.level(evaluator.scaled(parts.rest)))
+    return where(is_absent, -math.inf, parts.total(evaluator))
+
+
+@memoized
+def _of_atom(evaluator: Evaluator, atom: Atom) -> Unmasked:
+    graph, builder = atom.graph, evaluator.builder
+    if not mask_in(atom.as_term()):
+        return Unmasked(atom.as_term())
+    operands = [unmasked(evaluator, term) for term in atom.operands]
+    first, rests = operands[0], tuple(each.rest for each in operands)
+    is_rounded = any(each.is_rounded for each in operands)
+
+    def result(kind: type[Atom], mask: Value, *fields: object) -> Unmasked:
+        return Unmasked(kind.term(graph, *fields), ((mask, 1),), is_rounded)
+
+    def lowered(peak_of: Callable[[Sequence[Value]], Value]) -> tuple[Value, tuple[Term, ...]]:
+        masks = [_mask_where_present(evaluator, each) for each in operands]
+        peak = peak_of(masks)
+        gaps = (power_of_e((mask - saturated(peak)) * _UNIT) for mask in masks)
+        return peak, tuple(map(operator.mul, rests, gaps))
+
+    match atom:
+        case terms.Group() | terms.Magnitude():
+            return first._replace(rest=type(atom).term(graph, first.rest))
+        case terms.Choice(condition):
+            mask = where(condition, *(each.total(evaluator) for each in operands))
+            return result(terms.Choice, mask, condition, rests)
+        case terms.Moved(move) if not move.depends_on_order:
+            mask = move.apply([_whole_mask(evaluator, each) for each in operands])
+            return result(terms.Moved, mask, move, rests)
+        case terms.Sum():
+            return result(terms.Sum, *lowered(lambda masks: functools.reduce(maximum, masks)))
+        case terms.Difference():
+            peak, both = lowered(lambda masks: maximum(*masks))
+            return result(terms.Difference, peak, *both)
+        case terms.Extreme(op):
+            pick = maximum if op == "Max" else minimum
+            peak, each = lowered(lambda masks: functools.reduce(pick, masks))
+            return result(terms.Extreme, peak, op, each)
+        case terms.Reduced("ReduceProd", _, axes, keep):
+            mask = builder.reduce("ReduceSum", _whole_mask(evaluator, first), axes, keep)
+            return result(terms.Reduced, mask, atom.op, first.rest, axes, keep)
+        case terms.Reduced(op, _, axes, keep):
+            of_masks = op if op == "ReduceMin" else "ReduceMax"
+            peak, (inner,) = lowered(lambda masks: builder.reduce(of_masks, masks[0], axes))
+            return result(terms.Reduced, builder.drop_axes(peak, axes, keep), op, inner, axes, keep)
+        case terms.Softmax(weights, axes, by_hand) if axes.onward_from is None:
+            parts = _from_peak(evaluator, weights, axes, by_hand)
+            ordinary = evaluator.exponent(parts.rest)
+            logits = ordinary + parts.offset(evaluator)
+            peak = saturated(builder.reduce("ReduceMax", logits, axes))
+            total = builder.reduce("ReduceSum", exp(logits - peak), axes)
+            if evaluator.has_exact_scales:
+                return parts._replace(rest=parts.rest / power_of_e(peak) / power_of_e(log(total)))
+            return parts._replace(rest=power_of_e((ordinary - peak) - log(total)))
+        case terms.Logistic():  # far below 0 it is its odds
+            x = evaluator.exponent(first.rest) + first.offset(evaluator)
+            is_far, sigmoid = x < -LEAST_MASK, terms.Logistic.term(graph, power_of_e(x))
+            mask = where(is_far, first.total(evaluator), 0)
+            return result(terms.Choice, mask, is_far, (first.rest, sigmoid))
+    whole = evaluator.scaled(atom.as_term())
+    parts = _split(evaluator, whole.scale_or_zero(), is_rounded=True)
+    return parts._replace(rest=parts.rest * plain(whole.mantissa_or_one()))

@@ -1,0 +1,139 @@
+"""Nodes in which what two sites share cancels. Those sites are mended together or not at all."""
+
+from __future__ import annotations
+
+from onnx_stable._build.builder import builder_of, clip, where
+from onnx_stable._graph import ports
+from onnx_stable._graph.memo import memoized
+from onnx_stable._graph.operators import COMPARING, EXPONENTIAL, NORMS, PRODUCTS
+from onnx_stable._graph.shapes import softmax_axes
+from onnx_stable._graph.values import Value
+from onnx_stable._graph.walks import upstream, walk
+from onnx_stable.rewriters.algebra.evaluation import evaluator_for
+from onnx_stable.rewriters.algebra.masking import are_opposed, mask_of, masks_of_operands
+from onnx_stable.rewriters.algebra.reading import LOGARITHMS, is_mirrored, log_argument, read
+from onnx_stable.rewriters.algebra.sites import is_read_through, stable_value
+from onnx_stable.rewriters.algebra.terms import power_of_e
+from onnx_stable.rewriters.algebra.unmasking import below_peak, unmasked_value
+from onnx_stable.rewriters.forms.elementwise import log1p
+from onnx_stable.rewriters.rule import Fix, Hold, finds
+from onnx_stable.rewriters.spellings import multiple
+
+_NORMALISING = ("LogSoftmax", "Softmax")
+_SUMMING = ("CumSum", "MatMul", "ReduceMean", "ReduceSum")
+CANCELLING = ("Add", "Sub", "Sum", *_NORMALISING, *_SUMMING)
+_MOST_HELD = 64
+
+
+@memoized
+def _masked_log_in(value: Value) -> Value | None:
+    """A site whose fix makes a finite logarithm of a mask, if that can be part of the value."""
+    if not mask_of(value).is_logged:
+        return None
+    if value.op in LOGARITHMS:
+        return value if builder_of(value).is_site(value) else None
+    operands = [source for _, source in ports.sources(value)] or value.inputs
+    return next(filter(None, map(_masked_log_in, operands)), None)
+
+
+@memoized
+def cancelled_log(root: Value) -> Value | None:
+    """Such a site, if the root cancels its mask. Fixed alone, it would round the rest away."""
+    if root.op in _NORMALISING:
+        return (_masked_log_in if root.inputs[0].op == "Log" else _likely_log_in)(root.inputs[0])
+    if root.op in _SUMMING:
+        return _likely_log_in(root) if len(mask_of(root).signs) > 1 else None
+    if len(root.inputs) == 2 and not (mask_of(root.inputs[1]) and mask_of(root.inputs[0])):
+        return None  # most sums, told at a glance
+    if not are_opposed(masks_of_operands(root)) or _is_divergence(root) or _increment(root):
+        return None
+    are_logs = all(each.op in LOGARITHMS or mask_of(each).sums for each in root.inputs)
+    return _masked_log_in(root) if are_logs else _likely_log_in(root)
+
+
+def _likely_log_in(value: Value) -> Value | None:
+    return _masked_log_in(value) if mask_of(value).is_likely else None
+
+
+def _is_divergence(root: Value) -> bool:
+    """log(p) - log(q), read only by products with p, which is 0 wherever the two masks cancel."""
+    given = [*filter(None, map(log_argument, root.inputs))]
+    products = (
+        n.op == "Mul" and any(read(x) in given for x in n.inputs) for n in root.same.readers
+    )
+    return root.scope is not None and root not in root.scope.outputs and all(products)
+
+
+def without_rounded_masks(root: Value) -> Fix:
+    def build() -> Value:
+        x = root.inputs[0] if root.op in _NORMALISING else root
+        power = power_of_e(x)
+        evaluator = evaluator_for(root, power)
+        if x is root:
+            return unmasked_value(evaluator, root)
+        logits = evaluator.exponent(below_peak(evaluator, power, softmax_axes(root)))
+        return evaluator.builder.repeat(root, [logits])
+
+    return Fix(build, lambda value: bool(_masked_log_in(value)) or is_read_through(value))
+
+
+def _increment(root: Value) -> tuple[Value, Value, int] | None:
+    """log(a), d and the sign, for log(a + d) - log(a) or its negative."""
+    if root.op != "Sub" or any(each.op != "Log" for each in root.inputs):
+        return None
+    for (whole, part), sign in ((root.inputs, 1), (root.inputs[::-1], -1)):
+        total = whole.inputs[0]
+        others = [each for each in total.inputs if each is not part.inputs[0]]
+        if total.op == "Add" and len(others) == 1:
+            return part, others[0], sign
+    return None
+
+
+@finds("Sub", if_model_has=["Log"])
+def log_of_increment(root: Value) -> Fix | None:
+    """The two logarithms round alike, until one of them is fixed or each in its own way."""
+    builder = builder_of(root)
+    if not (found := _increment(root)) or not any(map(builder.is_site, root.inputs)):
+        return None
+    part, increment, sign = found
+
+    def build() -> Value:
+        ratio = stable_value(root, read(increment) / read(part.inputs[0]))
+        first, second, domain = (builder.cast(x, ratio.dtype) for x in (*root.inputs, part))
+        apart = without_rounded_masks(root).build() if _masked_log_in(root) else first - second
+        near = log1p(ratio) * sign + clip(domain, 0, 0)  # NaN for a negative a
+        return where(abs(ratio) < 0.5, near, builder.cast(apart, ratio.dtype))
+
+    return Fix(build, lambda value: value in root.inputs or is_read_through(value))
+
+
+def _masked_logs_before(root: Value) -> list[Value]:
+    return upstream((x for x in root.inputs if x.op and _likely_log_in(x)), _masked_log_in)
+
+
+HIDDEN_MASK = Hold(
+    _masked_logs_before,
+    (NORMS | PRODUCTS) - {"MatMul"},
+    "its mask may cancel in a norm or a layer further on, where NaN is better than a wrong number",
+)
+
+
+def _divides_out_a_difference(product: Value) -> bool:
+    """d @ transpose(b / d) is right whatever is left of d, unless that is exactly 0."""
+    d, moved = product.inputs
+    quotient = multiple(moved).core if d.op in ("Add", "Sub") and moved.op == "Transpose" else None
+    is_divisor = quotient is not None and quotient.op == "Div" and quotient.inputs[1] is d
+    return is_divisor and not read(d).unit.is_nonnegative
+
+
+def _mirrored_formula(root: Value) -> list[Value]:
+    cancels = _divides_out_a_difference if root.op == "MatMul" else is_mirrored
+    starts = [root] if cancels(root) else []
+    return walk(starts, lambda value: () if value.op in EXPONENTIAL else value.inputs, _MOST_HELD)
+
+
+MIRRORED = Hold(
+    _mirrored_formula,
+    COMPARING | {"Sub", "MatMul"},
+    "it meets a rearranged copy of itself, which it cancels exactly only as it is written",
+)

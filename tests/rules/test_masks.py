@@ -1,0 +1,140 @@
+"""Masks that cancel: the result is right, or it is the NaN that it was."""
+
+import numpy as np
+import pytest
+from harness import is_right, rewritten, run
+from sketch import F16, F32, F64, exp, log, op, op_types, sigmoid, sketch, softmax
+from truth import truth
+
+LOWEST = float(np.finfo(F32).min)
+# A column is wholly masked; in the second a row is too, which then gives the column a share.
+LEGAL = np.array([[1, 1, 1, 0], [0, 1, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0]])
+PADDED = LEGAL * [[1], [1], [0], [1]]
+SPELLINGS = {
+    "where": lambda x, legal, bias: op.Where(legal > 0.5, x, -1e9),
+    "where, small": lambda x, legal, bias: op.Where(legal > 0.5, x, -1e4),
+    "where, lowest": lambda x, legal, bias: op.Where(legal > 0.5, x, LOWEST),
+    "added": lambda x, legal, bias: x + (1 - legal) * -1e9,
+    "added, with a temperature": lambda x, legal, bias: (x + (legal - 1) * 1e4) / 0.7,
+    "added and clamped": lambda x, legal, bias: op.Max(x + (1 - legal) * LOWEST, LOWEST),
+    "blended": lambda x, legal, bias: x * legal - 1e8 * (1 - legal),
+    "clamped logarithm": lambda x, legal, bias: x + op.Max(log(legal), -1e30),
+    "input": lambda x, legal, bias: x + bias,
+}
+
+
+def normalised(e, axis=-1):
+    return e / e.sum(axis)
+
+
+def log_p(x, axis=-1):
+    return log(softmax(x, axis))
+
+
+def prefix_sums(e):
+    return op.CumSum(e, np.int64(0))
+
+
+CANCELLED = {
+    "ratio": lambda a, b: softmax(a) / softmax(b),
+    "log ratio": lambda a, b: log_p(a) - log_p(b),
+    "against the operator": lambda a, b: exp(log_p(a) - op.LogSoftmax(b, axis=-1)),
+    "importance weights": lambda a, b: normalised(softmax(a) / softmax(b)),
+    "contrastive decoding": lambda a, b: op.LogSoftmax(log_p(a) - log_p(b), axis=-1),
+    "slots": lambda a, b: normalised(softmax(a), 0),
+    "slots, in logarithms": lambda a, b: softmax(log_p(a), 0),
+    "backward probabilities": lambda a, b: exp(a - log(exp(a).sum(0))),
+    "preference": lambda a, b: log(sigmoid(0.1 * (log_p(a).sum() - log_p(b).sum()))),
+    "midpoint": lambda a, b: log_p(a) - log(0.5 * (softmax(a) + softmax(b))),
+    "gates": lambda a, b: normalised(sigmoid(a) * softmax(b), 0),
+    "entropy": lambda a, b: (softmax(a) * log_p(a)).sum(),
+    "signed weights": lambda a, b: log_p(a).T @ np.array([[1.0], [-1], [0], [0]]),
+}
+NOT_ALWAYS_CANCELLED = {
+    "prefix sums": lambda a, b: a - log(prefix_sums(exp(a))),
+    "groups": lambda a, b: log(softmax(a) @ np.eye(4)) - log(softmax(b) @ np.eye(4)),
+    "softplus": lambda a, b: op.Softplus(a) / op.Softplus(b),
+    "magnitudes": lambda a, b: op.Abs(log_p(a)) - op.Abs(log_p(b)),
+    "uneven weights": lambda a, b: 0.3 * log_p(a) + 0.7 * log_p(b) - log_p(b),
+}
+
+
+def masked(form, spelling, dtype=F32):
+    def whole(x, y, legal, bias):
+        return form(spelling(x, legal, bias), spelling(y, legal, bias))
+
+    return sketch(whole, dtype, shape=("rows", 4))
+
+
+def samples(dtype=F32, size=-1e9):
+    x, y = np.random.default_rng(0).normal(0, 3, (2, 4, 4))
+    given = ({"x": x, "y": y, "legal": m, "bias": (1 - m) * size} for m in (LEGAL, PADDED))
+    return [{name: array.astype(dtype) for name, array in each.items()} for each in given]
+
+
+def assert_cured(model, given, mode, atol=5e-6):
+    fixed, was_right = rewritten(model, mode).model, True
+    for feeds in given:
+        (want,), (got,) = truth(model, feeds), run(fixed, feeds, library=mode == "custom")
+        assert np.isnan(want).mean() <= 0.25
+        assert is_right(got, want, atol=atol).all(), (got, want)
+        was_right &= is_right(run(model, feeds)[0], want, atol=atol).all()
+    assert not was_right
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS.values(), ids=SPELLINGS)
+@pytest.mark.parametrize("form", CANCELLED.values(), ids=CANCELLED)
+def test_a_shared_mask_cancels_exactly(form, spelling):
+    assert_cured(masked(form, spelling), samples(), "standard")
+
+
+@pytest.mark.parametrize(("dtype", "atol"), [(F16, None), (F32, 5e-6), (F64, None)])
+@pytest.mark.parametrize("form", CANCELLED.values(), ids=CANCELLED)
+def test_in_each_type_and_with_the_library(form, dtype, atol):
+    assert_cured(masked(form, SPELLINGS["input"], dtype), samples(dtype, -3e4), "custom", atol)
+
+
+@pytest.mark.parametrize("name", ["ratio", "log ratio", "importance weights", "slots"])
+def test_logits_that_arrive_masked(name, mode):
+    given = [
+        feeds | {name: np.where(feeds["legal"], feeds[name], F32(-1e9)) for name in "xy"}
+        for feeds in samples()
+    ]
+    assert_cured(masked(CANCELLED[name], lambda x, legal, bias: x), given, mode)
+
+
+def test_two_masks_of_unlike_size(mode):
+    def both(x, legal, bias):
+        return x + (1 - legal) * -1e9 + (np.tri(4) - 1) * 1e4
+
+    assert_cured(masked(lambda a, b: log(normalised(exp(a), 0)), both), samples(), mode)
+
+
+@pytest.mark.parametrize("spelling", ["where, small", "where, lowest", "added", "input"])
+@pytest.mark.parametrize("form", NOT_ALWAYS_CANCELLED.values(), ids=NOT_ALWAYS_CANCELLED)
+def test_a_mask_that_cannot_be_kept_apart_leaves_nan(form, spelling, mode):
+    model, feeds = masked(form, SPELLINGS[spelling]), samples()[0]
+    (got,) = run(rewritten(model, mode).model, feeds)
+    assert (is_right(got, truth(model, feeds)[0], atol=5e-6) | np.isnan(got)).all()
+    assert np.isfinite(got[LEGAL == 1]).all()
+
+
+def test_a_mask_that_a_norm_may_cancel_is_left_and_reported():
+    model = masked(lambda a, b: op.LayerNormalization(log_p(a).T, np.ones(4)), SPELLINGS["where"])
+    result = rewritten(model)
+    assert result.sites == []
+    assert "its mask may cancel" in result.skipped[0].reason
+    assert not result.skipped[0].by_choice
+
+
+def test_logits_without_a_mask_pay_nothing():
+    weights = np.random.default_rng(0).normal(size=(6, 6))
+    model = sketch(lambda x, y: log_p(x @ weights + weights[0]) - log_p(y @ weights))
+    assert op_types(rewritten(model, "custom").model).count("StableLogSoftmax") == 2
+    assert len(rewritten(model, "custom").model.graph.node) == 6
+
+
+def test_the_legal_actions_of_a_policy_do_not_depend_on_the_others(mode):
+    model = sketch(lambda x, w: normalised(softmax(x @ np.eye(4)) * w), shape=(1, 4))
+    feeds = {"x": np.array([[3e5, 0.3, 0.7, -1.1]], F32), "w": np.array([[0, 1, 1, 1]], F32)}
+    assert_cured(model, [feeds], mode)
