@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from onnx_stable._build.builder import (
     builder_of,
     clip,
@@ -9,6 +11,7 @@ from onnx_stable._build.builder import (
     log,
     minimum,
     saturated,
+    where,
     without_zero,
 )
 from onnx_stable._build.fused import fused, has_fused_ops, labelled
@@ -19,6 +22,8 @@ from onnx_stable._graph.shapes import shape_of
 from onnx_stable._graph.values import Reference, Value
 from onnx_stable.rewriters.forms import scaled
 from onnx_stable.rewriters.forms.scaled import Scaled
+
+_ROOM = 2.0**15  # for a sum of the largest numbers; float16 holds it too
 
 
 def _peak(x: Value, axes: Axes) -> Value:
@@ -65,14 +70,14 @@ def gradual_softmax(x: Value, axes: Axes) -> Value:
 
 def _weighted_softmax(x: Value, weights: Value, across: Axes) -> Value:
     """The fourth root of every term that counts fits the type, so those find the largest."""
-    builder, tiny, huge = builder_of(x), smallest_normal(x.dtype), largest(x.dtype)
+    builder, tiny = builder_of(x), smallest_normal(x.dtype)
     root = (abs(weights) ** 0.5) ** 0.5
-    unless_hidden = x - tiny ** (1 / 3) / root  # -inf under a weight of 0, and otherwise near x
+    unless_hidden = x - tiny ** (2 / 3) / root  # -inf under a weight of 0, and otherwise x
     shift = scaled.shift_for(builder.reduce("ReduceMax", unless_hidden, across), 0)
-    quarter = clip(exp((x - shift) * 0.25), 0, huge)
-    quarter /= without_zero(builder.reduce("ReduceMax", root * quarter, across))
-    # Neither 0 nor infinite, for a weight that is; the largest weight times its square can be 0.
-    half = clip(quarter * quarter, tiny * 2.0**-16, huge)
+    quarter = exp((unless_hidden - shift) * 0.25)
+    peak = builder.reduce("ReduceMax", root * quarter, across)
+    # Only beside an infinite weight is anything added, so that it meets no 0.
+    half = (quarter / without_zero(peak)) ** 2 + clip(peak - saturated(peak), 0, tiny * 2.0**-16)
     terms = weights * half * half
     return terms / builder.reduce("ReduceSum", terms, across)
 
@@ -100,8 +105,14 @@ def log_sum_exp(x: Value, axes: Axes, keep: bool) -> Value:
 def _weighted_log_sum_exp(
     x: Value, weights: Value, axes: Axes, keep: bool | Reference
 ) -> tuple[Value, Value]:
-    total = scaled.total(Scaled(weights, x), axes, keep)
-    return scaled.level(total), builder_of(x).op("Sign", total.any_part)
+    builder = builder_of(x)
+    terms, shift = scaled.shifted(Scaled(weights, x), axes)
+    # A huge x has no room for the size of its weight, which then stays in the term.
+    whole, part = (builder.reduce("ReduceSum", t, axes, keep) for t in (terms, terms / _ROOM))
+    fits = abs(whole) < largest(x.dtype)
+    total, shift = where(fits, whole, part), builder.drop_axes(shift, axes, keep)
+    size = log(abs(total)) + where(fits, builder.constant(0, x.dtype), math.log(_ROOM))
+    return shift + size, builder.op("Sign", total)
 
 
 def weighted_log_sum_exp(x: Value, weights: Value, axes: Axes, keep: bool) -> list[Value]:

@@ -317,3 +317,16 @@ def test_a_quotient_in_a_residual_stream_is_one_small_site():
     assert len(result.model.graph.node) < len(model.graph.node) + 3 * 50
     for site in result.sites:
         assert site.after.startswith(site.before) and site.before.count("sigmoid") == 2
+
+
+@pytest.mark.parametrize("size", [-3.4e38, -1e12, 1e12, 3.4e38])
+def test_the_largest_weights_beside_a_huge_exponent_have_a_finite_sum(size, mode):
+    model = sketch(lambda x, w: log((exp(x) * w).sum()), shape=ROW)
+    feeds = {"x": np.full(ROW, size, F32), "w": np.array([[3e38, 3e38, -75, 3e38]], F32)}
+    assert_fixed(model, feeds, mode)
+
+
+def test_beside_an_infinite_weight_the_other_shares_stay_zero(mode):
+    model = sketch(lambda x, w: normalised(exp(x) * w), shape=ROW)
+    feeds = {"x": np.array([[-90, 80, 0, 1]], F32), "w": np.array([[np.inf, 1, 2, 0]], F32)}
+    np.testing.assert_array_equal(run(rewritten(model, mode).model, feeds), run(model, feeds))

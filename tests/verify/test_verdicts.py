@@ -235,12 +235,8 @@ def test_an_empty_batch_is_held_to_the_true_shape_where_the_runtime_errs(monkeyp
 
 
 def test_an_answer_that_hangs_on_huge_exponents_is_counted_and_refuses_nothing():
-    body = LAST + "first = Constant<value = int64[1] {0}>() p0 = Exp(x) "
-    for n in range(6):
-        body += (
-            f"s{n} = ReduceSum(p{n}, {'last' if n % 2 else 'first'}) p{n + 1} = Div(p{n}, s{n}) "
-        )
-    sinkhorn = model(body + "y = Identity(p6)", "float[3, 3] x", "float[3, 3] y")
-    result = onnx_stable.rewrite(sinkhorn, verify=True).verification
+    body = LAST + "a = Exp(x) b = Exp(z) p = MatMul(a, b) s = ReduceSum(p, last) y = Div(p, s)"
+    shares = model(body, "float[3, 3] x, float[3, 3] z", "float[3, 3] y")
+    result = onnx_stable.rewrite(shares, verify=True).verification
     assert result.passed
     assert sum(site.judgement.hanging for site in result.sites) > 0
