@@ -7,12 +7,12 @@ from onnx_stable.rewriters.rule import RuleSet
 from onnx_stable.rewriters.special import (
     cancellations,
     factors,
-    gaussian,
     inverses,
     lengths,
     roots,
     series,
     squares,
+    tails,
 )
 
 CATALOG = RuleSet.of(
@@ -25,7 +25,7 @@ CATALOG = RuleSet.of(
     *guards.RULES,
     *ratios.RULES,
     *readers.RULES,
-    *gaussian.RULES,
+    *tails.RULES,
     *inverses.RULES,
     *repairs.RULES,
     *tf2onnx.RULES,

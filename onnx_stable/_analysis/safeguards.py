@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable, Iterator
 
 from onnx_stable._analysis.facts import facts
-from onnx_stable._analysis.idioms import extreme_of, offset_of, shared_maximum
+from onnx_stable._analysis.idioms import as_selection, extreme_of, offset_of, shared_maximum
 from onnx_stable._graph import ports
 from onnx_stable._graph.constants import split_constant, uniform
 from onnx_stable._graph.dtypes import FLOAT16, is_float
@@ -104,17 +104,26 @@ def _feeds_corrected_logs(value: Value) -> bool:
     return bool(readers) and all(each.op == "Log" and is_safeguarded(each) for each in readers)
 
 
-def _is_away_from_zero(choice: Value, value: Value) -> bool:
-    """Where(abs(x) < c, ..., value)"""
-    if choice.op != "Where" or choice.inputs[2] is not value or choice.inputs[0].op != "Less":
-        return False
-    size, edge = choice.inputs[0].inputs
-    return size.op == "Abs" and (uniform(edge) or 0) >= _LEAST_SERIES_EDGE
+def _far_arm(choice: Value) -> Value | None:
+    """b, for Where(abs(x) < c, a, b) or the same as a blend."""
+    test, _, far = as_selection(choice) or (choice, None, None)
+    is_near_zero = test.op == "Less" and test.inputs[0].op == "Abs"
+    return far if is_near_zero and (uniform(test.inputs[1]) or 0) >= _LEAST_SERIES_EDGE else None
 
 
 def gives_way_near_zero(value: Value) -> bool:
-    readers = [*readers_of(value)]
-    return bool(readers) and all(_is_away_from_zero(each, value) for each in readers)
+    choices = [x for r in readers_of(value) for x in ((r.op == "Mul" and [*readers_of(r)]) or [r])]
+    return bool(choices) and all(_far_arm(each) is value for each in choices)
+
+
+def _blends_a_series(total: Value) -> bool:
+    """Its series reads x within the edge alone, so no infinity meets the 0 that hides it."""
+    test, near, _ = as_selection(total) or (total, total, None)
+    if near is total or not _far_arm(total):
+        return False
+    x = test.inputs[0].inputs[0]
+    ends = (each for each in _upstream(near, _ARITHMETIC) if each.op in _LIMITING)
+    return any(x in _upstream(end, _LIMITING) for end in ends)
 
 
 def _only_serves_near_zero(quotient: Value) -> bool:
@@ -249,7 +258,12 @@ _TESTS: dict[str, tuple[Callable[[Value], bool], ...]] = {
     **dict.fromkeys(("MatMul", "Gemm"), (_size_decides_a_branch,)),
     "Div": (_only_serves_near_zero,),
     "Mul": (_has_safeguarded_factor,),
-    "Add": (_reads_back_rounding, _feeds_corrected_logs, _is_corrected_difference),
+    "Add": (
+        _reads_back_rounding,
+        _feeds_corrected_logs,
+        _is_corrected_difference,
+        _blends_a_series,
+    ),
     "Sub": (_reads_back_rounding, _is_corrected_difference),
     "Log": (_is_corrected_log, _only_measures),
     "Exp": (_is_applied_in_parts, _is_rescaled, _rescales_running_sum),

@@ -48,15 +48,19 @@ class Builder:
         self.graph, self.target, self.opset = graph, target, target.opset
         graph.planner = self
         self.functions: dict[str, onnx.FunctionProto] = {}
+        self.blends = not target.custom  # the library has a quick Where, in its tiles
         self.carried: dict[Value, Callable[[], Sequence[Value]]] = {}  # by the twins of states
         self.is_site: Callable[[Value], bool] = lambda value: False  # the plan answers this
         self._planned: dict[Hashable, Node] = {}
         self._constants: dict[Hashable, Value] = {}
 
+    def has(self, op: str) -> bool:
+        return self.opset >= _FIRST_OPSET.get(op, 0)
+
     def node(
         self, op: str, inputs: Sequence[Value], attributes: dict[str, Any], outputs: int = 1
     ) -> list[Value]:
-        if self.opset < _FIRST_OPSET.get(op, 0):
+        if not self.has(op):
             raise Unsupported(
                 f"its stable form needs {op}, which came with opset {_FIRST_OPSET[op]}; "
                 "export at a newer opset"
@@ -240,9 +244,26 @@ class Builder:
     def where(self, condition: Value, a: Value | float, b: Value | float) -> Value:
         return self.op("Where", condition, *self._operands(a, b))
 
+    def near_zero(
+        self, x: Value, edge: float, series: Callable[[Value], Value], elsewhere: Value
+    ) -> Value:
+        """The series within the edge. `elsewhere` has to be finite there too."""
+        is_near = abs(x) < edge
+        if self.has("Where") and not self.blends:
+            return self.where(is_near, series(x), elsewhere)
+        # On mixed data, onnxruntime's Where takes as long as thirty products.
+        near = self.cast(is_near, x.dtype)
+        return near * series(self.clip(x, -edge, edge)) + (1 - near) * elsewhere
+
+    def one_where(self, condition: Value, dtype: int) -> Value:
+        """1 where the condition holds, else 0."""
+        if self.blends or not self.has("Where"):
+            return self.cast(condition, dtype)
+        return self.where(condition, self.constant(1, dtype), 0)
+
     def keep_where(self, condition: Value, x: Value) -> Value:
         """x where the condition holds, else 0. Before opset 9 a NaN in x stays either way."""
-        if self.opset >= 9:
+        if self.has("Where"):
             return self.where(condition, x, 0)
         limit = 1 / (1 - self.cast(condition, x.dtype)) - 1
         return self.maximum(self.minimum(x, limit), -limit)
@@ -428,6 +449,10 @@ def clip(x: Value, low: float, high: float) -> Value:
 
 def where(condition: Value, a: Value | float, b: Value | float) -> Value:
     return builder_of(condition).where(condition, a, b)
+
+
+def near_zero(x: Value, edge: float, series: Callable[[Value], Value], elsewhere: Value) -> Value:
+    return builder_of(x).near_zero(x, edge, series, elsewhere)
 
 
 def saturated(x: Value) -> Value:

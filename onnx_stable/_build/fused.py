@@ -127,6 +127,7 @@ def _function(
     model's type, but never looks into functions, changes them too.
     """
     inner = Builder(Context(target.opset), replace(target, custom=False))
+    inner.blends = False  # a converter would leave the type of its Cast behind
     inputs = [inner.placeholder(dtype, shape) for shape in operands]
     can_widen = target.opset >= CAST_LIKE_OPSET
     one = inner.constant(1, dtype)

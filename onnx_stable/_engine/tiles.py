@@ -19,7 +19,7 @@ from onnx_stable._graph.operators import DOMAIN, MADE_BY, OP_PREFIX
 from onnx_stable._graph.programs import CONDITIONS, INSTRUCTIONS, Program
 from onnx_stable._graph.shapes import rank_of, shape_of
 from onnx_stable._graph.values import Node, Value
-from onnx_stable.rewriters.forms.programs import NAMED, Spelled
+from onnx_stable.rewriters.forms.tile_steps import NAMED, Spelled
 
 _FEWEST_STEPS = 3  # fewer gain little, and read better as they are
 _FIRST_OPSET = 12  # whose Clip takes its limits as inputs in every type

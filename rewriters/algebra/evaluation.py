@@ -122,7 +122,7 @@ class Evaluator:
             return result * backward.coefficient
         if term.sole:
             return self._atom(term.sole)
-        if self.graph.opset >= 11 and (product := gradients.matmul_backward(term)):
+        if self.builder.has("Range") and (product := gradients.matmul_backward(term)):
             operands = self.value(product.g), self.lift(product.a), self.lift(product.b)
             return log_matmul_exp_grad(*operands)[product.wanted]
         weighted = self._weighted_logistic(term) or self._weighted_softmax(term)

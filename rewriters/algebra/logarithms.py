@@ -243,7 +243,7 @@ def _log_of_reduction(evaluator: Evaluator, atom: Reduced) -> Value | None:
 
 
 def _weighted_sum(evaluator: Evaluator, atom: Atom | None) -> list[Value] | None:
-    if not isinstance(atom, Reduced) or atom.op != "ReduceSum" or evaluator.graph.opset < 9:
+    if not isinstance(atom, Reduced) or atom.op != "ReduceSum" or not evaluator.builder.has("Sign"):
         return None
     terms = scaled_term(evaluator, atom.inner)
     if not terms.scale or not terms.mantissa:

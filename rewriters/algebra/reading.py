@@ -107,7 +107,7 @@ def _is_far(value: Value) -> bool:
         axes = Axes((-1,)) if value.op == "Det" else reduction_axes(value)
         count = 0 if is_of_sizes else length_along(shape_of(base), axes)
     is_long = count is None or _FEW_FACTORS < abs(count) < math.inf
-    return is_long and value.op in _READERS and value.graph.opset >= 9 and not is_fixed(base)
+    return is_long and builder_of(value).has("Where") and not is_fixed(base)
 
 
 @memoized

@@ -153,7 +153,7 @@ def _scaled_atom(evaluator: Evaluator, atom: Atom) -> Scaled:
     parts = functools.partial(scaled_term, evaluator)
     match atom:
         case Plain(value):
-            if value.op == "Cast" and value.inputs[0].dtype == BOOL and builder.opset >= 9:
+            if value.op == "Cast" and value.inputs[0].dtype == BOOL and builder.has("Where"):
                 return Scaled(None, where(value.inputs[0], evaluator.constant(0), -math.inf))
             return Scaled(evaluator.factor(value), None)
         case Far(value):

@@ -58,7 +58,7 @@ def _with_cancelled(root: Value, term: Term, result: Value) -> Value:
     if root.inputs[0].op in EXPONENTIAL and len(root.inputs) == 1:
         return result  # most sites, told at a glance
     sources = [each for each in walk([root], in_place, _MOST_VISITED) if each.op in EXPONENTIAL]
-    gone = {x for each in sources for x in _values_in(read(each))} - _values_in(term)
+    gone = {x for each in sources for x in _values_in(read(each))} - {*_values_in(term), *sources}
     for x in () if holds_a(term, NormalRatio) else sorted(gone, key=lambda x: x.serial):
         result += clip(builder_of(x).cast(x, result.dtype), 0, 0)
     return result

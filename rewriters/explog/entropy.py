@@ -14,7 +14,7 @@ from onnx_stable.rewriters.algebra.masking import mask_in
 from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.reading import follows_exponential, read, whole
 from onnx_stable.rewriters.algebra.rounding import is_coarse
-from onnx_stable.rewriters.half.carrying import Source, carried
+from onnx_stable.rewriters.half.large_results import Source, carried
 from onnx_stable.rewriters.rule import Example, Fix, Rule, finds
 
 _MOST_PARTS = 12

@@ -18,7 +18,7 @@ from onnx_stable.rewriters.algebra.reading import follows_exponential, read
 from onnx_stable.rewriters.algebra.rounding import is_coarse
 from onnx_stable.rewriters.algebra.sites import DIVIDING, GROWING, reach_at, value_fix
 from onnx_stable.rewriters.algebra.terms import Term, plain
-from onnx_stable.rewriters.half.carrying import Source, carried
+from onnx_stable.rewriters.half.large_results import Source, carried
 from onnx_stable.rewriters.rule import Example, Finder, Fix, Rule, finds
 
 _OF_ONE_OPERAND = SELECTING | CASTING | {"Neg", "Sqrt", "Reciprocal", "Abs", "Relu"}

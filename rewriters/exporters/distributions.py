@@ -97,7 +97,7 @@ def _weighted_cross_entropy(x: Value, target: Value, weight: Value) -> Value:
     only_if=_holds_a_log,
 )
 def cross_entropy(x: Value, target: Value) -> Value:
-    return _excess(x) + x * where(x < 0, -target, 1 - target)
+    return _excess(x) + x * (builder_of(x).one_where(x > 0, x.dtype) - target)
 
 
 def _selects_infinity(test: Value) -> bool:

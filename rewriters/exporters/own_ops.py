@@ -12,7 +12,7 @@ from onnx_stable._graph.operators import DOMAIN, OP_PREFIX
 from onnx_stable._graph.shapes import keeps_dims, rank_of, shape_of
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.forms import elementwise, gaussian, products, reductions
-from onnx_stable.rewriters.forms.programs import Spelled
+from onnx_stable.rewriters.forms.tile_steps import Spelled
 from onnx_stable.rewriters.rule import Example, Fix, Rule, finds
 
 _Form = Callable[..., Value | Sequence[Value]]

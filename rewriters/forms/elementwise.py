@@ -17,6 +17,7 @@ from onnx_stable._build.builder import (
     log,
     maximum,
     minimum,
+    near_zero,
     saturated,
     where,
 )
@@ -57,13 +58,13 @@ def _log1p_of_fraction(e: Value) -> Value:
     """
     u = _one_plus(e)
     corrected = log(u) + (e - (u - 1))
-    if e.dtype != FLOAT64 or e.graph.opset < 9:
+    if e.dtype != FLOAT64 or not builder_of(e).has("Where"):
         return corrected
     # OpenCV rounds the argument of a float64 Log to float32, which would drop a small e.
-    return where(abs(e) < _WIDE_LOG1P_EDGE, _log1p_series(e, 5), corrected)
+    return near_zero(e, _WIDE_LOG1P_EDGE, lambda e: _log1p_series(e, 5), corrected)
 
 
-def _log1p_series(x: Value, count: int) -> Value:
+def _log1p_series(x: Value, count: int = 4) -> Value:
     """That of 2 atanh(w / 2), to this many terms."""
     w = x / (1 + x * 0.5)
     square = w * w
@@ -97,13 +98,13 @@ def softplus(x: Value) -> Value:
 
 def _has_series(x: Value) -> bool:
     """A series needs no Log near 1, where that of a GPU is inexact."""
-    return x.dtype != FLOAT64 and x.graph.opset >= 9
+    return x.dtype != FLOAT64
 
 
 def plain_log1p(x: Value) -> Value:
     """In standard operators, for use inside another form."""
     if _has_series(x):
-        return where(abs(x) < _LOG1P_EDGE, _log1p_series(x, 4), log(1 + x))
+        return near_zero(x, _LOG1P_EDGE, _log1p_series, log(1 + x))
     # Outside this range nothing needs correcting, and at its ends the correction is exactly 0.
     near = clip(x, -0.5, 1)
     u = _one_plus(near)
@@ -114,13 +115,16 @@ def log1p(x: Value) -> Value:
     return fused("Log1p", plain_log1p, x)[0]
 
 
+def _expm1_series(x: Value) -> Value:
+    """From that of x / expm1(x)."""
+    square = x * x
+    return x / (1 + (square * (1 / 12 - square * (1 / 720)) - x * 0.5))
+
+
 def _expm1(x: Value) -> Value:
     u = exp(x)
     if _has_series(x):
-        # Of x / expm1(x).
-        square = x * x
-        ratio = 1 + (square * (1 / 12 - square * (1 / 720)) - x * 0.5)
-        return where(abs(x) < _EXPM1_EDGE, x / ratio, u - 1)
+        return near_zero(x, _EXPM1_EDGE, _expm1_series, u - 1)
     # u is the exact exponential of log u, so one Newton step from there recovers its rounding.
     near = clip(u, 0.25, 4)
     step = near * (clip(x, -1, 1) - log(near))
@@ -145,10 +149,14 @@ def sigmoid(x: Value) -> Value:
 
 def log1mexp(x: Value) -> Value:
     """log(1 - exp(x)). Standard operators choose the spelling that does not cancel."""
+    rest = -expm1(x)
     if has_fused_ops(x):  # one logarithm, and then what rounding its argument dropped
-        rest = -expm1(x)
-        return labelled("Log1mExp", log(rest) + ((1 - rest) - exp(x)), x)
-    return labelled("Log1mExp", where(x > -math.log(2), log(-expm1(x)), log1p(-exp(x))), x)
+        result = log(rest) + ((1 - rest) - exp(x))
+    elif _has_series(x):
+        result = near_zero(-exp(x), _LOG1P_EDGE, _log1p_series, log(rest))
+    else:
+        result = where(x > -math.log(2), log(rest), log1p(-exp(x)))
+    return labelled("Log1mExp", result, x)
 
 
 def log_diff_exp(a: Value, b: Value) -> Value:

@@ -45,7 +45,7 @@ def unless_cancelled(
 
     An exponent is lost once it has no fraction. Beside a mask, even -1e4 takes too much of it.
     """
-    if total.graph.opset < 9:
+    if not builder_of(total).has("Where"):
         return total
     least = 2.0 ** (12 if is_masked else 55 if total.dtype == FLOAT64 else 26)
     size = functools.reduce(operator.add, map(abs, addends))

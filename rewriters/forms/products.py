@@ -6,6 +6,9 @@ against [-60, 60]. That shows as a tiny product, and only then are all m x k x n
 
 from __future__ import annotations
 
+import math
+
+from onnx_stable._analysis.facts import length_along
 from onnx_stable._build.builder import (
     builder_of,
     exp,
@@ -19,7 +22,7 @@ from onnx_stable._build.fused import fused
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.formats import largest
 from onnx_stable._graph.memo import Unsupported, memoized
-from onnx_stable._graph.shapes import assume_shape, shape_of
+from onnx_stable._graph.shapes import assume_shape, rank_of, shape_of
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.forms import exponents, scaled
 from onnx_stable.rewriters.forms.elementwise import rounding_of_sum
@@ -73,10 +76,22 @@ def _lowest(x: Scaled, axis: int) -> Value:
 
 
 def _exact(a: Scaled, b: Scaled) -> Scaled:
-    mantissas, levels = (
-        _lined_up(*pair) for pair in zip(Partial.of(a), Partial.of(b), strict=True)
-    )
-    return Partial(mantissas[0] * mantissas[1], levels[0] + levels[1]).summed(-2).as_scaled()
+    def turned(x: Partial) -> Partial:
+        return Partial(*map(builder_of(x.level).swap_last_axes, x))
+
+    def product(left: Partial, right: Partial) -> Partial:
+        mantissas, levels = (_lined_up(*pair) for pair in zip(left, right, strict=True))
+        return Partial(mantissas[0] * mantissas[1], levels[0] + levels[1]).summed(-2)
+
+    left, right = Partial.of(a), Partial.of(b)
+    # A runtime broadcasts row by row, so the rows had better be long.
+    if _is_short(right.level, -1) and rank_of(left.level) and not _is_short(left.level, -2):
+        return turned(product(turned(right), turned(left))).as_scaled()
+    return product(left, right).as_scaled()
+
+
+def _is_short(matrix: Value, axis: int) -> bool:
+    return (length_along(shape_of(matrix), Axes((axis,))) or math.inf) <= FEW_TERMS
 
 
 def expectation(a: Scaled, logits: Value, shares: Value, values: Value) -> Scaled:

@@ -5,17 +5,18 @@ Each pattern is a value that fits again. Its fix computes all from the squares o
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 
 from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.idioms import is_scalar_setting, without_casts
 from onnx_stable._graph.constants import is_fixed, split_constant, uniform
-from onnx_stable._graph.dtypes import FLOAT32, HALVES
+from onnx_stable._graph.dtypes import FLOAT16, FLOAT32, HALVES
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import CASTING
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.half import moments
-from onnx_stable.rewriters.half.carrying import Source, carried
+from onnx_stable.rewriters.half.large_results import Source, carried
+from onnx_stable.rewriters.half.overflow import ENDS, region_before
 from onnx_stable.rewriters.half.widening import (
     ARITHMETIC,
     CONTRACTIONS,
@@ -24,10 +25,11 @@ from onnx_stable.rewriters.half.widening import (
     data,
     lifted,
     recomputed,
+    unrounded,
 )
 from onnx_stable.rewriters.patterns import After, Call, Pattern, Variable, When, X, Y
 from onnx_stable.rewriters.rule import Example, Finder, Fix, Rule
-from onnx_stable.rewriters.spellings import multiple, products
+from onnx_stable.rewriters.spellings import multiple
 
 _LARGEST_SAFE_BASE = 4.0  # sums of squares of such numbers are far from overflow
 _POWERS = ("Mul", "Pow", "ReduceSumSquare", *sorted(CONTRACTIONS))
@@ -158,13 +160,16 @@ def _wide_mean(mean: Value) -> Value:
     return recomputed(mean, lambda each: (_wide_mean if each is mean.inputs[0] else lifted)(each))
 
 
-def _with_more(root: Value, more: Container[Value]) -> Fix:
+def _with_more(
+    root: Value, more: Container[Value], given: Callable[[Value], Value] = _wide_operand
+) -> Fix:
     """The fix of a region that has these values too."""
 
+    @memoized
     def wide(value: Value) -> Value:
-        if _in_region(value) or value not in more:
-            return _wide_operand(value)
-        return recomputed(value, wide)
+        if _in_region(value):
+            return _wide(value)
+        return recomputed(value, wide) if value in more else given(value)
 
     return Fix(
         lambda: recomputed(root, wide), lambda v: v in more or _in_region(v), remark=" in float32"
@@ -179,30 +184,12 @@ def _standardised(root: Value) -> Fix | None:
     return _with_more(root, {*found.inside, *parts})
 
 
-def _cosine(root: Value) -> Fix | None:
-    """A dot product over the lengths of its own factors is as large as their squares."""
-    whole = multiple(root)
-    for _, parts, opened in products(whole) if _is_half(root) and whole.core is root else ():
-        lengths = [part for _, part in parts if moments.measured_by(part.core)]
-        dots = [part for power, part in parts if part not in lengths and power == 1]
-        if len(dots) != 1 or len(parts) != len(lengths) + 1 or not _is_half(dots[0].core):
-            continue
-        factors = moments.factors_of_dot(dot := dots[0].core)
-        measured = frozenset().union(*(moments.measured_by(each.core) for each in lengths))
-        # A layer's weights stay in half precision, unless they are normalised too.
-        unmeasured = [each for each in factors if each not in measured]
-        if len(unmeasured) == len(factors) or any(map(is_fixed, unmeasured)):
-            continue
-        if max(facts(each).size for each in factors) <= _LARGEST_SAFE_BASE:
-            continue
-        terms = multiple(dot.inputs[0])
-        more = [*opened, dot, *(each for _, part in parts for each in part.passed)]
-        more += (*terms.passed, terms.core) if dot.op in SUMS else ()
-        waiting = [each.core for each in lengths]
-        for value in waiting:
-            waiting += (v for v in data(value) if moments.measured_by(v) and v not in waiting)
-        return _with_more(root, {*more, *waiting})
-    return None
+def _quotient(root: Value) -> Fix | None:
+    """Of more than squares: a cosine, a weighted mean, an overlap, linear attention."""
+    region = region_before(root) if root.dtype == FLOAT16 else []
+    if all(map(_in_region, region[1:])):
+        return None
+    return _with_more(root, set(region), lambda value: lifted(unrounded(value)))
 
 
 def _widening(*ends: Pattern) -> Finder:
@@ -223,7 +210,7 @@ def _widening(*ends: Pattern) -> Finder:
 
 _NORMS = (
     Finder(_standardised, ("Add", "Sub", "Sum", "Mul"), frozenset(HALVES)),
-    Finder(_cosine, ("Mul", "Div"), frozenset(HALVES)),
+    Finder(_quotient, ENDS, frozenset([FLOAT16])),
     _widening(_NORMALISED, _NORM, _VARIANCE),
 )
 
@@ -231,15 +218,17 @@ _NORMS = (
 def _source_at(root: Value) -> Source | None:
     for finder in _NORMS:
         if root.op in finder.roots and isinstance(fix := finder.find(root), Fix):
-            return Source(fix, _SQUARES.holds(root))
+            return Source(
+                fix, _SQUARES.holds(root) or (finder.find is _quotient and root.op != "Sqrt")
+            )
     return None
 
 
 RULES = (
     Rule(
         "half-norm",
-        "a hand-written norm, cosine or variance in half precision -> in float32, in two passes",
-        "float16 squares are inf from abs(x) = 256, and their sum sooner, which zeroes the result",
+        "half-precision squares, products and sums, up to their root or quotient -> in float32",
+        "float16 squares are inf from abs(x) = 256, and sums sooner, which zeroes a norm or a mean",
         fixes=Example("x / Sqrt(ReduceMean(x * x) + 1e-5)", "float16", x=[300, -20]),
         leaves="x / Sqrt(ReduceMean(Tanh(x) ** 2) + 1e-5)",
         finders=(*_NORMS, carried(_source_at)),

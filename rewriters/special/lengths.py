@@ -206,7 +206,7 @@ def _cosine(root: Value) -> Fix | None:
     if dot.op != "ReduceSum" or dot.inputs[0].op != "Mul" or not is_cosine(root):
         return None
     a, b = dot.inputs[0].inputs
-    if a is b or not (is_at_risk(a) and is_at_risk(b)) or root.graph.opset < 9:
+    if a is b or not (is_at_risk(a) and is_at_risk(b)) or not builder_of(root).has("Where"):
         return None
     peaks = {x: _peak(x, reduction_axes(dot)) for x in (a, b)}
     lengths = _of_lengths(below, dot, peaks)

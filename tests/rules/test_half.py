@@ -75,6 +75,38 @@ def test_squares(name, mode, provider):
     assert {site.rule for site in result.sites} - {"half-gelu"} == {"half-norm"}
 
 
+def linear_attention(x):
+    q, k = op.Relu(x) + 1, abs_(x) + 1
+    return (q @ (k.T @ x)) / (q @ k.sum(0).T + 1e-4)
+
+
+def overlap(x):
+    shared = op.Min(abs_(x), 290) * abs_(x - 1)
+    return shared / (abs_(x) * abs_(x + 9) + abs_(x * 2) * abs_(x - 1) - shared + 1e-4)
+
+
+QUOTIENTS = {
+    "weighted mean": lambda x: (x * abs_(x)).sum() / op.Clip(abs_(x).sum(), 1e-4),
+    "mean by a sum": lambda x: abs_(x * 100).sum() / 6,
+    "mean by a factor": lambda x: abs_(x * 100).sum(keep=False).unsqueeze(1) * 0.125,
+    "running mean": lambda x: op.CumSum(abs_(x * 100), np.int64(1)) / np.arange(1.0, 7),
+    "l1 normalise": lambda x: (y := x * 100) / (y.reduce("ReduceL1") + 1e-4),
+    "by a reciprocal": lambda x: (y := abs_(x * 100)) * op.Reciprocal(y.sum()),
+    "geometric mean": lambda x: op.Sqrt(abs_(x) * (abs_(x) + 9)),
+    "harmonic mean": lambda x: 2 * (a := abs_(x)) * (b := a + 9) / (a + b),
+    "dice": lambda x: 2 * (sigmoid(x) * (t := abs_(x * 100))).sum() / (sigmoid(x).sum() + t.sum()),
+    "with a bias": lambda x: (x * (x + 3) + x) / (abs_(x) + 1),
+    "overlap": overlap,
+    "linear attention": linear_attention,
+}
+
+
+@pytest.mark.parametrize("form", QUOTIENTS.values(), ids=QUOTIENTS)
+def test_products_and_sums_on_their_way_to_a_quotient(form, provider):
+    result = assert_fixed(sketch(form, F16), {"x": X}, "standard", provider, rtol=4e-3)
+    assert [site.rule for site in result.sites] == ["half-norm"]
+
+
 VARIANCES = {
     "means": lambda x: (x * x).mean() - x.mean() ** 2,
     "clamped": lambda x: op.Max(0.0, (x**2).mean() - x.mean() * x.mean()),
@@ -131,6 +163,11 @@ def test_other_differences_of_moments_keep_their_value(form, provider):
         lambda x: softmax(x @ op.Abs(x).T / 8),
         lambda x: x * ((x.cast(F32) ** 2).mean() ** -0.5).cast(F16),
         lambda x: op.Sqrt(op.Relu(x) ** 2 @ WEIGHTS),
+        lambda x: softmax(x @ abs_(x).T / op.Sqrt(op.Gather(op.Shape(x), np.int64(1)).cast(F16))),
+        lambda x: x * op.Clip(x + 3, 0, 6) / 6,
+        lambda x: (e := exp(x - x.max())) / e.sum(),
+        lambda x: (p := sigmoid(x @ WEIGHTS) + 0.5) / p.sum(),
+        lambda x: (x + x @ WEIGHTS) / (abs_(x) + 1),
     ],
 )
 def test_healthy_forms_are_left(form):
