@@ -36,7 +36,7 @@ from onnx_stable.rewriters.algebra.terms import (
     Term,
     is_nonnegative,
 )
-from onnx_stable.rewriters.algebra.unmasking import below_peak
+from onnx_stable.rewriters.algebra.unmasking import below_peak, unmasked
 from onnx_stable.rewriters.forms import elementwise, exponents, gaussian, reductions, scaled
 from onnx_stable.rewriters.forms.products import log_matmul_exp_grad
 from onnx_stable.rewriters.forms.scaled import Scaled
@@ -86,8 +86,14 @@ class Evaluator:
             return exponents.sum_below_peak(addends, softmax.axes)
         return self.exponent(softmax.weights)
 
+    def _simplified(self, term: Term) -> Term:
+        """A Softmax keeps its own sum where a mask could not be cancelled without it."""
+        short = without_normalisers(term)
+        is_needed = short != term and cancels_a_mask(short) and unmasked(self, short).is_rounded
+        return term if is_needed else short
+
     def log(self, term: Term) -> Value:
-        return log_of_term(self, without_normalisers(term))
+        return log_of_term(self, self._simplified(term))
 
     def scaled(self, term: Term) -> Scaled:
         return scaled_term(self, term)
@@ -99,7 +105,7 @@ class Evaluator:
 
     @memoized
     def value(self, term: Term) -> Value:
-        term, sizes = split_extent(without_normalisers(term))
+        term, sizes = split_extent(self._simplified(term))
         if term.is_constant:
             return expanded(self.constant(term.coefficient), sizes)
         if isinstance(tail := term.sole, Normal | NormalRatio) and term.coefficient in (1, 2):

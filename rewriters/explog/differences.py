@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from onnx_stable._build.builder import builder_of, clip, where
 from onnx_stable._graph import ports
+from onnx_stable._graph.dtypes import FLOAT16
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import COMPARING, EXPONENTIAL, NORMS, PRODUCTS
 from onnx_stable._graph.shapes import softmax_axes
 from onnx_stable._graph.values import Value
-from onnx_stable._graph.walks import upstream, walk
+from onnx_stable._graph.walks import downstream, upstream, walk
 from onnx_stable.rewriters.algebra.evaluation import evaluator_for
 from onnx_stable.rewriters.algebra.masking import are_opposed, mask_of, masks_of_operands
 from onnx_stable.rewriters.algebra.reading import LOGARITHMS, is_mirrored, log_argument, read
@@ -129,7 +130,9 @@ def _divides_out_a_difference(product: Value) -> bool:
 def _mirrored_formula(root: Value) -> list[Value]:
     cancels = _divides_out_a_difference if root.op == "MatMul" else is_mirrored
     starts = [root] if cancels(root) else []
-    return walk(starts, lambda value: () if value.op in EXPONENTIAL else value.inputs, _MOST_HELD)
+    parts = walk(starts, lambda value: () if value.op in EXPONENTIAL else value.inputs, _MOST_HELD)
+    # A site after it would round to float16 what the CPU provider had kept in float32.
+    return parts + downstream(starts, lambda value: value.dtype == FLOAT16, _MOST_HELD)
 
 
 MIRRORED = Hold(
