@@ -6,9 +6,8 @@ something still reads it.
 
 from __future__ import annotations
 
-import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import replace
 from typing import TypeVar
 
@@ -27,12 +26,26 @@ from onnx_stable._graph.values import Node, Scope, Value
 from onnx_stable._records import Site, Skipped
 from onnx_stable.rewriters.rule import Finder, Fix, LeftAlone, Rule, RuleSet
 
-_Run = tuple[Callable[[Value], object] | None, list[tuple[Rule, Finder]]]
 _Record = TypeVar("_Record")
 
 
 class _Disabled(Unsupported):
     pass
+
+
+class _Finders:
+    """Those for one operator, in order. Many share a quick test, which is asked once."""
+
+    def __init__(self, pairs: list[tuple[Rule, Finder]]) -> None:
+        self._pairs = pairs
+        self._tests = [*dict.fromkeys(finder.only_if for _, finder in pairs if finder.only_if)]
+        self._by_passed: dict[tuple[object, ...], list[tuple[Rule, Finder]]] = {}
+
+    def worth_asking(self, root: Value) -> list[tuple[Rule, Finder]]:
+        passed = (None, *[test for test in self._tests if test(root)])
+        if passed not in self._by_passed:
+            self._by_passed[passed] = [pair for pair in self._pairs if pair[1].only_if in passed]
+        return self._by_passed[passed]
 
 
 class Plan:
@@ -53,7 +66,8 @@ class Plan:
         self._skipped: dict[Value, Skipped] = {}
         self._settled: dict[Scope, set[Value]] = defaultdict(set)
         self._waiting: list[Value] = []
-        self._finders = _finders_by_root(rules, graph)
+        self._finders = _finders_by_root(rules, graph.operators | graph.dtypes)
+        self._dtypes = graph.dtypes
         self._memo = graph.memo
         self._held = _held_sites(rules, graph)
         self._walk(graph)
@@ -73,6 +87,8 @@ class Plan:
             root.hide()
             root.same.hide()
         self._memo.clear()
+        left = {node.op for node in self.edit.live}
+        self._finders = _finders_by_root(self._rules, left | self._dtypes)
         affected = list(replacements)
         seen = set(affected)
         for value in affected:
@@ -89,11 +105,9 @@ class Plan:
         )
 
     def _findings(self, root: Value) -> Iterator[tuple[Rule, Fix | LeftAlone]]:
-        for only_if, finders in self._finders[root.op]:
-            if only_if is None or only_if(root):
-                for rule, finder in finders:
-                    if (found := finder.find(root)) and not is_safeguarded(root):
-                        yield rule, found
+        for rule, finder in self._finders[root.op].worth_asking(root):
+            if (found := finder.find(root)) and not is_safeguarded(root):
+                yield rule, found
 
     def _walk(self, graph: Graph) -> None:
         read = {value for scope in graph.scopes for value in scope.outputs}
@@ -105,7 +119,8 @@ class Plan:
         self._visit(seen)
         # What nothing read before is not ours to remove, and changes no output if it only loads.
         loading = replace(self._rules, rules=tuple(r for r in self._rules if r.mends_loading))
-        finders, self._finders = self._finders, _finders_by_root(loading, graph)
+        present = graph.operators | graph.dtypes
+        finders, self._finders = self._finders, _finders_by_root(loading, present)
         for node in self._unread:
             self._waiting += node.outputs[:1]
             if not node.outputs:
@@ -213,21 +228,18 @@ class Plan:
         return " ".join(filter(None, [root.scope.label, function and f"function {function}"]))
 
 
-def _finders_by_root(rules: RuleSet, graph: Graph) -> dict[str, list[_Run]]:
+def _finders_by_root(rules: RuleSet, present: Set[str | int]) -> dict[str, _Finders]:
     """A default rule that is disabled is still asked, so that its sites are reported."""
     pairs = [(rule, finder) for rule in rules for finder in rule.finders]
     # A remark that names an opt-in rule says more than any other.
     pairs.sort(key=lambda pair: pair[1].is_remark * (1 + pair[0].default))
-    found, present = defaultdict(list), graph.operators | graph.dtypes
+    found = defaultdict(list)
     for rule, finder in pairs:
         is_asked = rule.default or (rule.name in rules.enabled) != finder.is_remark
         if is_asked and (not finder.if_model_has or finder.if_model_has & present):
-            for op in graph.operators.intersection(finder.roots):
+            for op in filter(present.__contains__, dict.fromkeys(finder.roots)):
                 found[op].append((rule, finder))
-    return {
-        op: [(gate, list(run)) for gate, run in itertools.groupby(each, lambda p: p[1].only_if)]
-        for op, each in found.items()
-    }
+    return {op: _Finders(each) for op, each in found.items()}
 
 
 def _held_sites(rules: RuleSet, graph: Graph) -> dict[Value, Refusal]:

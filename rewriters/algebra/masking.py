@@ -15,11 +15,11 @@ from onnx_stable._graph import ports
 from onnx_stable._graph.constants import is_fixed, stored, uniform
 from onnx_stable._graph.dtypes import is_float
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import CASTING, MOVING, REDUCING, SELECTING
+from onnx_stable._graph.operators import CASTING, MOVING, REDUCING, SELECTING, family
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra import terms
 from onnx_stable.rewriters.algebra.cancelling import count_of_roundings, opposes_its_operands
-from onnx_stable.rewriters.algebra.reading import follows_exponential, log_argument, read
+from onnx_stable.rewriters.algebra.reading import LOGARITHMS, follows_exponential, log_argument, read
 from onnx_stable.rewriters.algebra.terms import Atom, Term
 from onnx_stable.rewriters.spellings import multiple
 
@@ -27,6 +27,10 @@ LEAST_MASK = 999.0
 _MOST_SUMS = 16  # an input that is further back is part of the activations
 _ADDING = ("Add", "Sub", "Sum", "Mean", "ReduceSum", "ReduceMean", "CumSum", "ReduceLogSumExp")
 _KEEPING = MOVING | CASTING | {"Neg", "Max", "Min", "Clip", "ReduceMax", "ReduceMin"}
+# A mask stays large through these, but cannot be taken out again.
+_DISTORTING = family(lambda op: (op.degree or 0) > 0) - _KEEPING - {*_ADDING}
+_DISTORTING |= {"Celu", "Elu", "Gelu", "HardSwish", "Mish", "Pow", "PRelu", "Selu", "Swish"}
+_PASSING = _KEEPING | _DISTORTING | {*_ADDING, "Div", "LogSoftmax", "MatMul", "Mul"}
 # Their masks follow from those of their operands, one element or one axis at a time.
 _SEPARABLE = (
     *(terms.Choice, terms.Difference, terms.Extreme, terms.Group, terms.Logistic),
@@ -86,6 +90,14 @@ def masks_of_operands(value: Value) -> list[Mask]:
 
 
 @memoized
+def follows_logarithm(value: Value) -> bool:
+    """The quick test of whether a mask in it can have been through a Log."""
+    if value.op in _PASSING:
+        return any(map(follows_logarithm, value.inputs))
+    return value.op in LOGARITHMS or (value.tensor is None and bool(ports.sources(value)))
+
+
+@memoized
 def mask_of(value: Value) -> Mask:
     op = value.op
     if not is_float(value) or (op == "Sub" and value.inputs[0] is value.inputs[1]):
@@ -103,7 +115,7 @@ def mask_of(value: Value) -> Mask:
     if op in ("Mul", "Div", "MatMul"):
         pairs = [value.inputs] if op == "Div" else [value.inputs, value.inputs[::-1]]
         return _either(_of_multiple(op, *pair) for pair in pairs)
-    if op in ("Abs", "Relu", "LeakyRelu") and (mask := mask_of(value.inputs[0])).is_logged:
+    if op in _DISTORTING and (mask := mask_of(value.inputs[0])).is_logged:
         return mask._replace(signs=_BOTH)
     if op in _ADDING:
         return _of_sum(value)
@@ -139,7 +151,7 @@ def _of_constant(value: Value) -> Mask:
 def _of_multiple(op: str, x: Value, factor: Value) -> Mask:
     """The product of two inputs is no mask, and nor is what a layer makes of them."""
     mask = mask_of(x)
-    if op == "MatMul" and not (mask.is_logged and mask.is_likely):
+    if op == "MatMul" and mask.origin < (Origin.ADDED if mask.is_logged else Origin.CONSTANT):
         return Mask()
     if not mask or not (number := uniform(factor) or mask.is_likely or mask.is_logged):
         return Mask()

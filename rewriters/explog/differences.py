@@ -11,7 +11,7 @@ from onnx_stable._graph.shapes import softmax_axes
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import downstream, upstream, walk
 from onnx_stable.rewriters.algebra.evaluation import evaluator_for
-from onnx_stable.rewriters.algebra.masking import are_opposed, mask_of, masks_of_operands
+from onnx_stable.rewriters.algebra.masking import are_opposed, follows_logarithm, mask_of, masks_of_operands
 from onnx_stable.rewriters.algebra.reading import LOGARITHMS, is_mirrored, log_argument, read
 from onnx_stable.rewriters.algebra.sites import is_read_through, stable_value
 from onnx_stable.rewriters.algebra.terms import power_of_e
@@ -29,7 +29,7 @@ _MOST_HELD = 64
 @memoized
 def _masked_log_in(value: Value) -> Value | None:
     """A site whose fix makes a finite logarithm of a mask, if that can be part of the value."""
-    if not mask_of(value).is_logged:
+    if not follows_logarithm(value) or not mask_of(value).is_logged:
         return None
     if value.op in LOGARITHMS:
         return value if builder_of(value).is_site(value) else None
@@ -40,6 +40,8 @@ def _masked_log_in(value: Value) -> Value | None:
 @memoized
 def cancelled_log(root: Value) -> Value | None:
     """Such a site, if the root cancels its mask. Fixed alone, it would round the rest away."""
+    if not any(map(follows_logarithm, root.inputs)):
+        return None
     if root.op in _NORMALISING:
         return (_masked_log_in if root.inputs[0].op == "Log" else _likely_log_in)(root.inputs[0])
     if root.op in _SUMMING:

@@ -14,7 +14,7 @@ from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import FLOAT16, is_float
 from onnx_stable._graph.formats import largest
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import SELECTING, SHAPE_ONLY
+from onnx_stable._graph.operators import SELECTING
 from onnx_stable._graph.shapes import reduction_axes, shape_of
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
@@ -32,7 +32,7 @@ _KEEPING = SELECTING | {*_TOTALS, "Abs", "Mul", "Neg", "ReduceMax", "ReduceMean"
 @memoized
 def _varies(value: Value) -> bool:
     """With the data, unlike a weight, a setting or a size."""
-    if is_fixed(value) or is_scalar_setting(value) or value.op in SHAPE_ONLY:
+    if is_fixed(value) or is_scalar_setting(value):
         return False
     given = (each for each in value.inputs if each is not value.graph.absent)
     return value.node is None or bool(value.node.bodies) or any(map(_varies, given))

@@ -55,6 +55,7 @@ NOT_ALWAYS_CANCELLED = {
     "groups": lambda a, b: log(softmax(a) @ np.eye(4)) - log(softmax(b) @ np.eye(4)),
     "softplus": lambda a, b: op.Softplus(a) / op.Softplus(b),
     "magnitudes": lambda a, b: op.Abs(log_p(a)) - op.Abs(log_p(b)),
+    "roots of squares": lambda a, b: op.Sqrt(log_p(a) ** 2) - op.Sqrt(log_p(b) ** 2),
     "uneven weights": lambda a, b: 0.3 * log_p(a) + 0.7 * log_p(b) - log_p(b),
 }
 
@@ -117,6 +118,12 @@ def test_a_mask_that_cannot_be_kept_apart_leaves_nan(form, spelling, mode):
     (got,) = run(rewritten(model, mode).model, feeds)
     assert (is_right(got, truth(model, feeds)[0], atol=5e-6) | np.isnan(got)).all()
     assert np.isfinite(got[LEGAL == 1]).all()
+
+
+@pytest.mark.parametrize("spelling", ["where, small", "where", "added"])
+def test_a_constant_mask_is_followed_through_a_matrix_product(spelling):
+    model = masked(lambda a, b: log_p(a @ np.eye(4)) - log_p(b @ np.eye(4)), SPELLINGS[spelling])
+    assert_cured(model, samples(), "standard")
 
 
 def test_a_mask_that_a_norm_may_cancel_is_left_and_reported():
