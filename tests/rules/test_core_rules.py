@@ -73,6 +73,7 @@ def test_log_softmax_on_masked_and_largest_rows(axis, dtype, mode, provider):
     assert_fixed(model, {"x": x.T.copy() if axis == 0 else x}, mode, provider)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [F32, F64])
 @pytest.mark.parametrize("opset", OPSETS)
 def test_every_opset_with_the_old_softmax_flattening(opset, dtype, mode, provider):

@@ -213,6 +213,7 @@ def test_float32(rule, form, mode, provider):
     assert rule in {site.rule for site in result.sites}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "opset"), [(F32, 18), (F32, 14), (F64, 18)], ids=["masked", "opset14", "float64"]
 )
@@ -237,6 +238,7 @@ OLD_FORMS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [F16, F32, F64])
 @pytest.mark.parametrize("opset", [7, 8, 9, 11, 12])
 @pytest.mark.parametrize("form", OLD_FORMS)
@@ -249,6 +251,7 @@ def test_old_opsets(form, opset, dtype, mode):
     assert_fixed(model, feeds_for(model, dtype, masked=True), mode)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [F32, F64])
 @pytest.mark.parametrize(
     ("form", "like"),
@@ -332,6 +335,7 @@ def test_axes_given_at_run_time(axes, opset, mode):
     assert_fixed(model, {"x": extreme_rows(F32), "axes": np.array(axes, np.int64)}, mode)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "step",
     [
@@ -355,6 +359,7 @@ def test_long_recurrence_grows_linearly(step):
     assert size_after(1000) < 10.5 * size_after(100)
 
 
+@pytest.mark.slow
 def test_forward_algorithm_in_probability_space(mode, provider):
     def forward(x):
         state = softmax(x)

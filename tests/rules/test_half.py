@@ -134,6 +134,7 @@ def test_a_one_pass_norm_does_not_cancel(variance, ending, provider):
     assert_fixed(sketch(form, F16), {"x": OFFSET}, "standard", provider, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_verify_accepts_the_one_pass_norm():
     model = sketch(
         lambda x: ENDINGS["as in Flax"](x, (VARIANCES["clamped"](x) + 1e-4) ** -0.5), F16

@@ -111,6 +111,7 @@ def feeds_for(mean, dtype=F32, steps=STEPS):
     return {"x": x.astype(dtype), "w": w.astype(dtype)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Loop", "Scan"])
 @pytest.mark.parametrize("name", RECURRENCES)
 def test_it_is_fixed(name, kind, mode):

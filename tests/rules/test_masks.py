@@ -83,6 +83,7 @@ def assert_cured(model, given, mode, atol=5e-6):
     assert not was_right
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spelling", SPELLINGS.values(), ids=SPELLINGS)
 @pytest.mark.parametrize("form", CANCELLED.values(), ids=CANCELLED)
 def test_a_shared_mask_cancels_exactly(form, spelling):

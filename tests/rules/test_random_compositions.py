@@ -176,6 +176,7 @@ def whole(model, **options):
     return functools.partial(session(model, **options).run, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(COUNT))
 def test_no_right_value_becomes_wrong(seed):
     assert_no_worse(seed, *random_rewrite(seed))

@@ -101,6 +101,7 @@ def test_it_is_fixed(formula, mode, provider):
     assert_fixed(model, feeds, mode, provider, enable=enable, rtol=2e-5, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [F16, F32, F64])
 @pytest.mark.parametrize("formula", ELEMENTWISE)
 def test_no_right_value_becomes_wrong_at_any_size(formula, dtype):

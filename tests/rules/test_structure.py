@@ -314,6 +314,7 @@ def test_a_model_edited_after_a_custom_rewrite_keeps_one_function():
     assert np.array_equal(*run(result.model, {"x": X}))
 
 
+@pytest.mark.slow
 def test_a_long_chain_of_moves_needs_no_stack():
     def function(x):
         p = softmax(x)
