@@ -19,7 +19,12 @@ from onnx_stable._graph.operators import CASTING, MOVING, REDUCING, SELECTING, f
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra import terms
 from onnx_stable.rewriters.algebra.cancelling import count_of_roundings, opposes_its_operands
-from onnx_stable.rewriters.algebra.reading import LOGARITHMS, follows_exponential, log_argument, read
+from onnx_stable.rewriters.algebra.reading import (
+    LOGARITHMS,
+    follows_exponential,
+    log_argument,
+    read,
+)
 from onnx_stable.rewriters.algebra.terms import Atom, Term
 from onnx_stable.rewriters.spellings import multiple
 

@@ -102,6 +102,8 @@ def _is_far(value: Value) -> bool:
     base = value.inputs[0]
     if value.op == "Pow":
         count = uniform(value.inputs[1]) if not is_safeguarded(base) else 0
+    elif value.op not in ("Det", "ReduceProd"):  # a running product has no scaled form
+        return False
     else:
         is_of_sizes = base.op == "Cast" and base.inputs[0].dtype not in FLOATS
         axes = Axes((-1,)) if value.op == "Det" else reduction_axes(value)

@@ -11,7 +11,12 @@ from onnx_stable._graph.shapes import softmax_axes
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import downstream, upstream, walk
 from onnx_stable.rewriters.algebra.evaluation import evaluator_for
-from onnx_stable.rewriters.algebra.masking import are_opposed, follows_logarithm, mask_of, masks_of_operands
+from onnx_stable.rewriters.algebra.masking import (
+    are_opposed,
+    follows_logarithm,
+    mask_of,
+    masks_of_operands,
+)
 from onnx_stable.rewriters.algebra.reading import LOGARITHMS, is_mirrored, log_argument, read
 from onnx_stable.rewriters.algebra.sites import is_read_through, stable_value
 from onnx_stable.rewriters.algebra.terms import power_of_e

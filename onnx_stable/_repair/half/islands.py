@@ -24,6 +24,7 @@ from onnx_stable._graph.shapes import reduction_axes, shape_of
 from onnx_stable._graph.values import Node, Value
 from onnx_stable._graph.walks import walk
 from onnx_stable._repair.half.measured import Measured, only_moves
+from onnx_stable.rewriters.half.overflow import region_before
 
 # Scores are lost beside it, as in float32, and their sum with it stays within float16.
 _MASK = 1.5 * 2**15
@@ -37,7 +38,7 @@ class Reason(Enum):
     RULE = "a rule's stable form is written for float32"
     OPERATOR = "the operator has no half-precision form, or takes coordinates or scales"
     POSITION = "positions, phases, ids and what is compared or rounded need all their digits"
-    POWER = "squares and cubes leave the type's range long before their result does"
+    POWER = "squares, products and sums leave the type's range long before their result does"
     EXPONENTIAL = "exponentials and logarithms leave the type's range long before their result does"
     EPSILON = "an epsilon or another constant is too small for the type"
     MASK = "a mask or another constant is too large for the type"
@@ -89,9 +90,17 @@ def islands(
         (Reason.FREE, (node for node in steps if node not in paying)),
         (Reason.RUNNING, (n for n in steps if traits(n.op).inside is Inside.RUNNING)),
         (Reason.INSIDE, filter(_has_open_count, steps)),
+        (Reason.POWER, _before_quotients(model)),
     ):
         wide = dict.fromkeys(found, reason) | wide
     return _extremes(model) | wide
+
+
+def _before_quotients(model: Measured) -> list[Node]:
+    """What `rewrite` would widen in the narrowed model. Products of matrices are measured."""
+    regions = (value for node in model.steps for value in region_before(node.outputs[0]))
+    steps = (value.step for value in regions if model.is_single(value))
+    return [node for node in steps if node in model.operands and node and model.is_light(node)]
 
 
 def _looks_up(model: Measured, node: Node) -> bool:
