@@ -45,11 +45,12 @@ class Result:
         verification: Verification | None = None,
         is_sifted: bool = False,
         sample_files: Iterable[str] = (),
+        is_whole: bool = True,
     ) -> None:
         self.sites, self.skipped = outcome.sites, outcome.skipped
         self.warnings = [*source.warnings, *outcome.warnings]
         self.verification = verification
-        self._source, self._sample_files = source, sample_files
+        self._source, self._sample_files, self._is_whole = source, sample_files, is_whole
         # What is left without the sites that fail need not be right, but it is no worse.
         self._is_writable = verification is None or verification.passed or is_sifted
         self._model: ModelProto | None = None
@@ -161,12 +162,14 @@ def rewrite(
     from onnx_stable._verify.verifier import Verifier, VerifyOptions
 
     verifier = Verifier(original, VerifyOptions(inputs))
-    verification = verifier.run(source)
+    verification, wished = verifier.run(source), choice
     while keep_verified and (reasons := blamed(outcome.sites, verification, verifier.leading_to)):
         choice = choice.refusing(reasons)
         source, outcome = attempt(choice)
         verification = verifier.run(source)
-    return Result(source, outcome, verification, keep_verified, verifier.sample_files)
+    return Result(
+        source, outcome, verification, keep_verified, verifier.sample_files, choice is wished
+    )
 
 
 def source_of(result: Result | Repaired) -> Source:
@@ -179,10 +182,7 @@ def is_writable(result: Result) -> bool:
 
 def is_verified(result: Result) -> bool:
     """Whether a verification passed, and did so without a site being left out."""
-    from onnx_stable._verify.blame import UNVERIFIED
-
-    is_whole = not any(each.reason.startswith(UNVERIFIED) for each in result.skipped)
-    return bool(result.verification) and is_whole
+    return bool(result.verification) and result._is_whole
 
 
 def save(result: Result, path: str) -> Saved:

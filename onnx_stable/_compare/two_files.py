@@ -141,7 +141,9 @@ class TwoFiles(Comparison):
             ours |= self._read_otherwise(ours, theirs)
         near = self.judge.of([value for value in region.values if value in self._pairs])
         try:
-            worst = near.error(*(self._computed(r, region, near.truth) for r in self.sides.values()))
+            worst = near.error(
+                *(self._computed(r, region, near.truth) for r in self.sides.values())
+            )
         except (Refused, RunError):
             worst = self.error
         effect, inherited = self._effect(region) or self.error.size, self._inherited(region)

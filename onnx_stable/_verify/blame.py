@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from onnx_stable._records import Site
 from onnx_stable._verify.verification import SiteResult, Verdict, Verification
 
-UNVERIFIED = "it did not pass verification"
+_UNVERIFIED = "it did not pass verification"
 
 
 def blamed(
@@ -20,7 +20,7 @@ def blamed(
         """The first of these sets of names that holds any site; or else every site."""
         groups = ([site for site in sites if site.output in names] for names in suspects)
         for site in next(filter(None, groups), sites):
-            reasons.setdefault((site.scope, site.output), f"{UNVERIFIED}: {reason}")
+            reasons.setdefault((site.scope, site.output), f"{_UNVERIFIED}: {reason}")
 
     for judged in result.sites:
         if judged.verdict is not Verdict.PASSED:
