@@ -9,6 +9,7 @@ into a buffer that already exists, where it can. Exits 1 if a target is missed.
 from __future__ import annotations
 
 import argparse
+import itertools
 import statistics
 import sys
 import time
@@ -26,6 +27,8 @@ from onnx_stable._native import build_info
 
 MILLION = (1 << 20,)
 ROW_SHAPES = [(4096, 256), (32, 50257), (100000, 10), (8, 21, 128, 128)]
+LONG_ROWS = [(4096, 256), (1000, 1000), (256, 4096), (32, 50257), (8, 128256), (64, 262144)]
+LONG_ROWS += [(16, 1000), (1, 50257), (1, 128256)]  # where the cost of a call counts
 aten = torch.ops.aten
 Rows = Iterator[list[str]]
 
@@ -185,6 +188,16 @@ class Benchmark:
             self.at_least(f"{op}, geometric mean", statistics.geometric_mean(speedups), 2)
             self.at_least(f"{op}, worst shape", min(speedups), 0.9)
 
+    def long_rows(self) -> Rows:
+        yield ["LogSoftmax, ns per element", "Custom", "onnxruntime", "Copy", "Against onnxruntime"]
+        for shape in LONG_ROWS:
+            x = draw(shape)
+            custom, own = (Graph(f"y = {d}LogSoftmax(a)", x) for d in ("onnx_stable.", ""))
+            ns = self.nanoseconds(x.size, custom=custom, own=own, copy=copy_of(x))
+            speedup = ns["own"] / ns["custom"]
+            yield [label(shape), *(f"{t:.2f}" for t in ns.values()), f"{speedup:.2f}x"]
+            self.at_least(f"LogSoftmax on {label(shape)} against onnxruntime", speedup, 1.2)
+
     def product(self) -> Rows:
         yield ["LogMatMulExp 8 x 256 x 256, ms", "Custom", "Naive graph", "MatMul alone"]
         a, b = draw((8, 256, 256)), draw((8, 256, 256), 1)
@@ -204,27 +217,53 @@ class Benchmark:
             if inputs[0] is a:
                 self.at_most("LogMatMulExp over the naive graph", ms["custom"] / ms["naive"], 1.5)
 
+    def sigmoids(self) -> Rows:
+        """PyTorch's backward kernels read an exponential that its forward pass saved."""
+        yield [
+            *("ns per element", "Forward", "Backward", "Both"),
+            *("PyTorch: forward", "Backward", "Both", "Against PyTorch"),
+        ]
+        g, x = torch.from_numpy(draw(MILLION, 1)), torch.from_numpy(draw(MILLION))
+        y, saved, out = (torch.empty(MILLION) for _ in range(3))
+        peers = {
+            "onnx_stable.LogSigmoid": (
+                partial(aten.log_sigmoid_forward.output, x, output=y, buffer=saved),
+                partial(aten.log_sigmoid_backward.grad_input, g, x, saved, grad_input=out),
+            ),
+            "Sigmoid": (  # a rewrite keeps onnxruntime's own
+                partial(torch.sigmoid, x, out=y),
+                partial(aten.sigmoid_backward.grad_input, g, y, grad_input=out),
+            ),
+        }
+        for forward, theirs in peers.items():
+            name = forward.removeprefix("onnx_stable.")
+            backward = Graph(f"y = onnx_stable.{name}Grad(a, b)", g.numpy(), x.numpy())
+            calls = {}
+            for who, pair in [
+                ("our", (Graph(f"y = {forward}(a)", x.numpy()), backward)),
+                ("its", theirs),
+            ]:
+                calls |= {f"{who} forward": pair[0], f"{who} backward": pair[1]}
+                calls[who] = lambda pair=pair: [call() for call in pair]
+            ns = self.nanoseconds(x.numel(), **calls)
+            np.testing.assert_allclose(backward.output, out.numpy(), rtol=1e-3, atol=1e-4)
+            speedup = ns["its"] / ns["our"]
+            yield [name, *(f"{t:.2f}" for t in ns.values()), f"{speedup:.1f}x"]
+            self.at_least(f"{name}, forward and backward, against PyTorch", speedup, 1)
+
     def gradients(self) -> Rows:
         yield ["Backward, ns per element", "Custom", "PyTorch", "Copy", "Against PyTorch"]
-        cases = [("LogSigmoidGrad", MILLION), ("SigmoidGrad", MILLION)]
-        cases += [(op, shape) for op in ("LogSoftmaxGrad", "SoftmaxGrad") for shape in ROW_SHAPES]
-        for op, shape in cases:
+        for op, shape in itertools.product(("LogSoftmaxGrad", "SoftmaxGrad"), ROW_SHAPES):
             g, x = torch.from_numpy(draw(shape, 1)), torch.from_numpy(draw(shape))
-            out, attribute = torch.empty(shape), ""
-            # PyTorch's two sigmoid kernels read an exponential that the forward pass saved.
-            if op == "LogSigmoidGrad":
-                saved = aten.log_sigmoid_forward(x)[1]
-                peer = partial(aten.log_sigmoid_backward.grad_input, g, x, saved, grad_input=out)
-            elif op == "SigmoidGrad":
-                peer = partial(aten.sigmoid_backward.grad_input, g, x.sigmoid(), grad_input=out)
-            elif op == "LogSoftmaxGrad":
-                x, attribute = x.log_softmax(1), "<axis = 1>"
+            out = torch.empty(shape)
+            if op == "LogSoftmaxGrad":
+                x = x.log_softmax(1)
                 peer = partial(aten._log_softmax_backward_data.out, g, x, 1, x.dtype, out=out)
             else:
-                x, attribute = x.softmax(1), "<axis = 1>"
+                x = x.softmax(1)
                 kernel = aten._softmax_backward_data.out
                 peer = partial(kernel, g, x, 1, x.dtype, grad_input=out)
-            custom = Graph(f"y = onnx_stable.{op}{attribute}(a, b)", g.numpy(), x.numpy())
+            custom = Graph(f"y = onnx_stable.{op}<axis = 1>(a, b)", g.numpy(), x.numpy())
             ns = self.nanoseconds(x.numel(), custom=custom, torch=peer, copy=copy_of(x.numpy()))
             np.testing.assert_allclose(custom.output, out.numpy(), rtol=1e-3, atol=1e-4)
             name, speedup = f"{op} {label(shape)}", ns["torch"] / ns["custom"]
@@ -274,7 +313,7 @@ class Benchmark:
 
 
 def main() -> int:
-    parts = ["elementwise", "rows", "product", "gradients", "threads"]
+    parts = ["elementwise", "rows", "long_rows", "product", "sigmoids", "gradients", "threads"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", default=parts, help=f"any of {', '.join(parts)}")
     parser.add_argument("--rounds", type=int, default=40)

@@ -110,6 +110,8 @@ class AcrossStream {
     OS_INLINE void visit(int64_t, int64_t) {
       step<Row::emits>();
     }
+
+    OS_INLINE void after_run(int64_t) const {}
   };
 
   // Also starts the peaks afresh.

@@ -1,7 +1,6 @@
 // A stream (stream.h) whose vectors run along each row, straight from the tensor's memory.
 #pragma once
 
-#include "cpu/along_tile.h"
 #include "cpu/stream.h"
 
 namespace onnx_stable {
@@ -12,12 +11,15 @@ class AlongStream {
  public:
   static bool suits(const Problem& problem) {
     const Walk& reduced = problem.reduced;
+    // A row stays on one thread, so a few very long ones are better cut up.
+    const bool divides = reduced.count <= 65536 || problem.kept.count >= 8;
     return is_stored_as<C>(problem.type) && reduced.is_contiguous(0) && problem.kept.rank == 1 &&
-           reduced.count >= 2 * width && reduced.count <= 65536;
+           reduced.count >= 2 * width && divides;
   }
 
   static StreamTiles tiles_for(const Problem& problem) {
-    return {problem.kept, AlongTile<Row, C>::size_for(problem).rows, 1};
+    // Finishing a tile is a long chain of dependent instructions, which its rows share.
+    return {problem.kept, least(width, most(1, 16384 / problem.reduced.count)), 1};
   }
 
   AlongStream(const Problem& problem, const StreamTiles&)
@@ -43,22 +45,22 @@ class AlongStream {
     typename Row::Sums sums[width];
     for (int64_t r = 0; r < most(tile.rows, most(previous.rows, next.rows)); ++r) {
       const int64_t ahead = offset_of(next, r), behind = offset_of(previous, r);
+      const int64_t row_behind = least(r, previous.rows - 1);
       Neighbours others{in_ + ahead,
                         in_ + behind,
                         out_ + (Row::emits ? behind : 0),
-                        spread_lane(results_, least(r, previous.rows - 1)),
+                        {results_[0].lane(row_behind), results_[1].lane(row_behind)},
                         V(-Format<C>::infinity),
-                        -ahead & (width - 1),
-                        -behind & (width - 1),
-                        tail()};
+                        next.first_row == tile.first_row ? length_ : -ahead & (width - 1),
+                        previous.first_row == tile.first_row ? length_ : -behind & (width - 1),
+                        length_};
       const Vectors<C> in = vectors_at(offset_of(tile, r));
       const typename Row::Frame frame = spread_lane(frames, least(r, tile.rows - 1));
-      sums[r] = sum_terms<Row>(usual, frame, in, others);
+      sums[r] = sum_terms<Row, true>(usual, frame, in, others);
       if (length_ % width != 0) {
         const auto fresh = lanes_from<C>(width - length_ % width);
         Row::add(sums[r], frame, select(fresh, V::load(in.a + tail()), V(Row::padding)), V(0));
-        others.work(0, 0);
-        others.work(tail(), tail());
+        others.do_ends();
       }
       peaks_[r][0] = others.peak;
     }
@@ -92,29 +94,46 @@ class AlongStream {
   using Result = typename Row::Result;
   static constexpr int64_t width = V::width;
 
-  // The work on the other two tiles that goes with each vector of a row.
+  // The work on the same row of the other two tiles. It is fetched during a run and done after it:
+  // one loop for all three would have too few registers.
   struct Neighbours {
     const C *next, *previous;
     C* out;
-    Result result;
+    C result[2];
     V peak;
-    // This much later than the sum's vectors, which puts them on cache lines, and no later than
-    // `last`. Neither peaks nor results depend on where vectors begin.
-    int64_t next_lead, previous_lead, last;
+    // How far each has got. They start on cache lines, since neither peaks nor results depend on
+    // where vectors begin, and at `length` if there is no such tile.
+    int64_t in_next, in_previous, length;
 
-    OS_INLINE void work(int64_t in_next, int64_t in_previous) {
+    template <class>
+    OS_INLINE void visit(int64_t, int64_t at) const {
       constexpr int kBytesAhead = 1024;
-      fetch_vector(next + in_next, kBytesAhead);
-      peak = larger(V::load(next + in_next), peak);
+      fetch_vector(next + at, kBytesAhead);
       if constexpr (Row::emits) {
-        fetch_vector(out + in_previous, kBytesAhead);
-        Row::emit(result, V::load(previous + in_previous), V(0)).store(out + in_previous);
+        fetch_vector(previous + at, kBytesAhead);
+        fetch_vector(out + at, kBytesAhead);
       }
     }
 
-    template <class>
-    OS_INLINE void visit(int64_t, int64_t at) {
-      work(least(at + next_lead, last), least(at + previous_lead, last));
+    OS_INLINE void after_run(int64_t summed) {
+      const int64_t end = least(summed, length - width + 1);
+      for (; in_next < end; in_next += width) look_at(in_next);
+      for (; Row::emits && in_previous < end; in_previous += width) emit_at(in_previous);
+    }
+
+    OS_INLINE void do_ends() {
+      for (int64_t at : {int64_t(0), length - width}) {
+        look_at(at);
+        emit_at(at);
+      }
+    }
+
+    OS_INLINE void look_at(int64_t at) { peak = larger(V::load(next + at), peak); }
+
+    OS_INLINE void emit_at(int64_t at) const {
+      if constexpr (Row::emits) {
+        Row::emit({{V(result[0]), V(result[1])}}, V::load(previous + at), V(0)).store(out + at);
+      }
     }
   };
 

@@ -66,7 +66,7 @@ class AlongTile {
     for (int64_t r = 0; r < place_.rows; ++r) {
       const Vectors<C> in = vectors_of(r);
       const typename Row::Frame frame = spread_lane(frames, r);
-      sums[r] = sum_terms<Row>(usual, frame, in, lookahead(r));
+      sums[r] = sum_terms<Row, true>(usual, frame, in, lookahead(r));
       if (rest == 0) continue;
       Row::add(sums[r], frame, select(fresh, V::load(in.a + last_), V(Row::padding)),
                select(fresh, V::load(in.b + last_), V(0)));

@@ -51,6 +51,8 @@ struct Lookahead {
     if (Row::has_peak) fetch<Row>(vector);
   }
 
+  OS_INLINE void after_run(int64_t) const {}
+
   OS_INLINE Lookahead moved(int64_t bytes) const {
     return {{input[0] + bytes, input[1] + bytes}, output + bytes, step};
   }
@@ -102,7 +104,8 @@ OS_INLINE Vec<C> largest_key(const Vectors<C>& in) {
 // rounding error barely grows with the length of a row.
 constexpr int64_t kRunLength = 16, kBlockLength = 8 * kRunLength;
 
-// side.visit<Row>(i, offset) is called along with each vector.
+// side.visit<Row>(i, offset) is called along with each vector, and side.after_run(offset) with
+// the end of each run.
 template <class Row, class C, class Side>
 OS_INLINE typename Row::Sums sum_block(const typename Row::Frame& frame, const Vectors<C>& in,
                                        int64_t first, Side& side) {
@@ -115,6 +118,7 @@ OS_INLINE typename Row::Sums sum_block(const typename Row::Frame& frame, const V
       side.template visit<Row>(i, at);
     }
     total = Row::merge(total, run);
+    side.after_run(i * in.stride);
   }
   return total;
 }
@@ -138,30 +142,34 @@ OS_INLINE typename Row::Sums sum_usual_block(typename Row::Frame frame, const Ve
 }
 
 // The vectors from `first` on. Here and below, copies let the compiler keep things in registers.
-template <class Row, class C, class Side>
+template <class Row, bool Along, class C, class Side>
 OS_NOINLINE typename Row::Sums sum_pairwise(typename Row::Frame frame, Vectors<C> in, int64_t first,
                                             Side& side) {
   if (in.count - first > kBlockLength) {
     const int64_t middle = first + round_up((in.count - first) / 2, kBlockLength);
-    const auto sums = sum_pairwise<Row, C>(frame, {in.a, in.b, in.stride, middle}, first, side);
-    return Row::merge(sums, sum_pairwise<Row>(frame, in, middle, side));
+    const auto sums =
+        sum_pairwise<Row, Along, C>(frame, {in.a, in.b, in.stride, middle}, first, side);
+    return Row::merge(sums, sum_pairwise<Row, Along>(frame, in, middle, side));
   }
   Side copy = side;
   typename Row::Frame own = frame;
+  // With AVX2 the loop is short of registers, and reloading both halves would set its pace.
+  for (int i = 0; Along && i < own.size; ++i) own[i].high = own[i].low;
   auto sums = is_usual<Row>(own) ? sum_usual_block<Row>(own, in, first, copy)
                                  : sum_block<Row>(own, in, first, copy);
   side = copy;
   return sums;
 }
 
-// `usual` is is_usual(frame), which a caller may know for many rows at once.
-template <class Row, class C, class Side>
+// `usual` is is_usual(frame), which a caller may know for many rows at once. `Along` says that all
+// lanes belong to one row.
+template <class Row, bool Along = false, class C, class Side>
 OS_INLINE typename Row::Sums sum_terms(bool usual, const typename Row::Frame& frame,
                                        const Vectors<C>& in, Side&& side) {
   if (in.count <= kBlockLength && (usual || !Row::has_peak))
     return sum_usual_block<Row>(frame, in, 0, side);
   auto copy = side;
-  auto sums = sum_pairwise<Row>(frame, in, 0, copy);
+  auto sums = sum_pairwise<Row, Along>(frame, in, 0, copy);
   side = copy;
   return sums;
 }

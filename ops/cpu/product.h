@@ -202,7 +202,7 @@ class ProductBlock {
     const Vectors<C> in{x, w, width, padded_depth_ / width};
     const V peak(largest_lane(largest_key<Weighted>(in)));
     if (peak.lane(0) == kHidden && quick_sum == 0) return kHidden;  // masks make many such entries
-    const auto lanes = sum_terms<Weighted, C>(false, {{peak}}, in, Lookahead{});
+    const auto lanes = sum_terms<Weighted, false, C>(false, {{peak}}, in, Lookahead{});
     auto sums = Weighted::none();
     for (int lane = 0; lane < width; ++lane) sums = Weighted::merge(sums, spread_lane(lanes, lane));
     return log_of_hard_mean(peak, sums, row_shifts_.get()[i], divisor).lane(0);
@@ -255,8 +255,8 @@ class ProductBlock {
     const C top = largest_lane(peak);
     if (top == kHidden) return top + sum_of_lanes(any_nan);  // masks make many such entries
     const typename Row::Frame frame = Row::frame(V(top));
-    const auto sums =
-        sum_terms<Row, C>(false, frame, {pairs, pairs, width, padded_depth_ / width}, Lookahead{});
+    const auto sums = sum_terms<Row, false, C>(
+        false, frame, {pairs, pairs, width, padded_depth_ / width}, Lookahead{});
     return Row::finish(frame, {{V(sum_of_lanes(sums[0])), V(sum_of_lanes(sums[1]))}})[0].lane(0);
   }
 

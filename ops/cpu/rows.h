@@ -152,7 +152,8 @@ OS_NOINLINE void run_row(const C* a, const C* b, C* out, int64_t length) {
   using V = Vec<C>;
   const int64_t last = length - V::width;
   typename Row::Frame frame{};
-  auto sums = sum_terms<Row, C>(false, frame, {a, b, V::width, length / V::width}, Lookahead{});
+  auto sums =
+      sum_terms<Row, true, C>(false, frame, {a, b, V::width, length / V::width}, Lookahead{});
   if (const int64_t rest = length % V::width) {
     const auto fresh = lanes_from<C>(V::width - rest);
     Row::add(sums, frame, select(fresh, V::load(a + last), V(0)),

@@ -1,6 +1,6 @@
 // LogSoftmax and LogSumExp in their usual layouts, as a stream of tiles.
 //
-// Finding peaks and writing results wait on memory, and summing waits on arithmetic. So one loop
+// Finding peaks and writing results wait on memory, and summing waits on arithmetic. So one pass
 // sums a tile, finds the peaks of the next and writes the results of the one before.
 #pragma once
 
@@ -51,7 +51,7 @@ void run_stream(const Problem& problem, const Pool& pool) {
   for_ranges(pool, least(256, divide_up(tiles.count, share)), 1, [&](int64_t, int64_t) {
     int64_t index = claim();
     if (index >= tiles.count) return;
-    // The first tile stands in as its own predecessor. What that writes is replaced a step later.
+    // The first tile stands in as its own predecessor. Anything written for that is replaced.
     StreamTile tile = tiles.at(index), previous = tile;
     Stream stream(problem, tiles);
     stream.begin(tile);

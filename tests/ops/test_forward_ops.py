@@ -127,6 +127,19 @@ def test_a_long_row_of_equal_values_loses_nothing(provider):
     assert_close(y[[12345, -1]], [-excess, other - peak - excess], ulps=16)
 
 
+@pytest.mark.parametrize("length", [1000, 4099, 70_001])
+def test_each_of_many_long_rows_finds_its_own_peak(length, provider):
+    places = np.linspace(0, length - 1, 35).astype(int)
+    x = np.full((35, length), -9.7, np.float32)
+    x[range(35), places] = np.linspace(0, 30, 35)
+    y = run("LogSoftmax", x, provider=provider)
+    for row, results, at in zip(x, y, places, strict=True):
+        peak, other = exact(row[[at, at - 1]])
+        excess = mp.log1p((length - 1) * mp.exp(other - peak))
+        assert_close(results[[at, at - 1]], [-excess, other - peak - excess], ulps=16)
+        assert (np.delete(results, at) == results[at - 1]).all()
+
+
 @pytest.mark.parametrize("keepdims", [0, 1])
 @pytest.mark.parametrize("axes", [None, [0], [-1], [0, 2], [3, 1], [1, 2], [2, -2]])
 def test_log_sum_exp_over_any_axes(axes, keepdims, provider):

@@ -163,6 +163,7 @@ LARGE = [
     ("LogSoftmax", [(700, 300)], {}),
     ("LogSoftmax", [(30_000, 10)], {}),
     ("LogSoftmax", [(2, 300_001)], {}),
+    ("LogSoftmax", [(9, 70_001)], {}),
     ("LogSoftmax", [(3000, 100)], {"axis": 0}),
     ("LogSumExp", [(70, 60, 50)], {"axes": [0, 2]}),
     ("WeightedLogSumExp", [(500, 600), (600,)], {}),
