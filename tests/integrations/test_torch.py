@@ -138,7 +138,9 @@ SPECIAL = {
 }
 
 
-@pytest.mark.parametrize("name", SPECIAL)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "quantile")) for n in SPECIAL]
+)
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
 def test_special_functions_export(name, dtype):
     function, true, points = SPECIAL[name]
@@ -150,6 +152,7 @@ def test_special_functions_export(name, dtype):
     np.testing.assert_allclose(run(result, x)[0], expected, 16 * np.finfo(dtype).eps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("given", "gives"), [("int64", "float32"), ("float16", "float16")])
 def test_special_functions_take_the_types_that_pytorch_does(given, gives):
     x = np.array([1, 5, 100], given)
@@ -169,6 +172,7 @@ def log_beta(a, b):
     return a.lgamma() + b.lgamma() - (a + b).lgamma()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_float32", [False, True], ids=["as given", "with a type of its own"])
 def test_a_difference_that_cancels_is_reported(in_float32):
     def function(a, b):
