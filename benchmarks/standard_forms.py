@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 
 import numpy as np
 import onnx
@@ -18,6 +19,7 @@ CASES = {
     "log(sigmoid(x))": (ROWS, "p = Sigmoid(x) y = Log(p)"),
     "log(softmax(x))": (ROWS, "p = Softmax(x) y = Log(p)"),
     "log(1 + exp(x))": (ROWS, f"{ONE} e = Exp(x) u = Add(e, one) y = Log(u)"),
+    "exp(x) - 1": (ROWS, f"{ONE} e = Exp(x) y = Sub(e, one)"),
     "log(sum(exp(x)))": (ROWS, f"{AXES} e = Exp(x) s = ReduceSum(e, axes) y = Log(s)"),
     "exp(x) / sum(exp(x))": (ROWS, f"{AXES} e = Exp(x) s = ReduceSum(e, axes) y = Div(e, s)"),
     "w exp(x) / sum(w exp(x))": (
@@ -55,7 +57,7 @@ def row(name: str) -> list[str]:
     calls = {
         key: functools.partial(session(model).run, None, feeds) for key, model in models.items()
     }
-    best = time_in_turn(calls, rounds=15, repeats=2)
+    best = time_in_turn(calls, rounds=15, repeats=2, clock=time.thread_time)
     times = [f"{best[key] * 1e3:.2f}" for key in models]
     return [f"`{name}`", *times, f"{best['stable'] / best['naive']:.2f}"]
 

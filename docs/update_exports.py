@@ -16,7 +16,7 @@ import torch
 import onnx_stable
 
 PAGE = Path(__file__).with_name("rules.md")
-HEADER = "| From | Formula | Inputs | Right in float32 |\n|---|---|---|---|\n"
+HEADER = "| Right in float32 | Formulas |\n|---|---|\n"
 WIDE, SMALL = [-80, -20, -1, 0.5, 20, 80], [-1e-10, 1e-6, 0.5]
 FAR, TAIL = [-200, -20, 0.5, 20, 200], [-8, -4.5, 0.5, 4.5, 8]
 # PyTensor's name for the rewrite, the naive formula, and inputs.
@@ -127,13 +127,11 @@ def verdict(formula: str, definition: str, points: list[float]) -> str:
 
 
 def table() -> str:
-    entries = [(f"`{name}`", formula, formula, points) for name, formula, points in PYTENSOR]
-    entries += [("`torch.special`", *entry) for entry in SPECIAL]
-    rows = (
-        f"| {source} | `{formula}` | {min(points):g} to {max(points):g} | "
-        f"{verdict(formula, definition, points)} |\n"
-        for source, formula, definition, points in entries
-    )
+    entries = [(formula, formula, points) for _, formula, points in PYTENSOR] + [*SPECIAL]
+    groups: dict[str, list[str]] = {}
+    for entry in entries:
+        groups.setdefault(verdict(*entry), []).append(f"`{entry[0].replace(' ', '')}`")
+    rows = (f"| {name} | {', '.join(formulas)} |\n" for name, formulas in groups.items())
     return f"{HEADER}{''.join(rows)}\n"
 
 

@@ -21,6 +21,7 @@ from onnx_stable._graph.dtypes import (
     INT64,
     infer_dtype,
     same_typed_inputs,
+    schema_of,
     working_type,
 )
 from onnx_stable._graph.formats import largest, smallest_normal
@@ -48,6 +49,7 @@ class Builder:
         self.graph, self.target, self.opset = graph, target, target.opset
         graph.planner = self
         self.functions: dict[str, onnx.FunctionProto] = {}
+        self.has_branched = False
         self.blends = not target.custom  # the library has a quick Where, in its tiles
         self.carried: dict[Value, Callable[[], Sequence[Value]]] = {}  # by the twins of states
         self.is_site: Callable[[Value], bool] = lambda value: False  # the plan answers this
@@ -55,12 +57,12 @@ class Builder:
         self._constants: dict[Hashable, Value] = {}
 
     def has(self, op: str) -> bool:
-        return self.opset >= _FIRST_OPSET.get(op, 0)
+        return schema_of(op, self.opset) is not None
 
     def node(
         self, op: str, inputs: Sequence[Value], attributes: dict[str, Any], outputs: int = 1
     ) -> list[Value]:
-        if not self.has(op):
+        if self.opset < _FIRST_OPSET.get(op, 0):
             raise Unsupported(
                 f"its stable form needs {op}, which came with opset {_FIRST_OPSET[op]}; "
                 "export at a newer opset"
@@ -401,6 +403,7 @@ class Builder:
         """An If whose `then` is always right. Beyond `outer`, only the branch taken is computed."""
         if not self.target.control_flow:
             raise Unsupported("its stable form needs an If, which --no-control-flow forbids")
+        self.has_branched = True
         bodies = {
             "then_branch": Body(tuple(then), tuple(outer)),
             "else_branch": Body(tuple(otherwise), tuple(outer)),
@@ -414,12 +417,12 @@ def _typed_like(values: list[Value], models: Sequence[Value]) -> list[Value]:
     return values
 
 
-class _InGraph(Protocol):
+class InGraph(Protocol):
     @property
     def graph(self) -> Context: ...
 
 
-def builder_of(part: _InGraph) -> Builder:
+def builder_of(part: InGraph) -> Builder:
     return cast(Builder, part.graph.planner)
 
 

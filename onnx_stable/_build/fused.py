@@ -10,7 +10,7 @@ from typing import Any
 
 import onnx
 
-from onnx_stable._build.builder import CAST_LIKE_OPSET, Builder, builder_of
+from onnx_stable._build.builder import CAST_LIKE_OPSET, Builder, InGraph, builder_of
 from onnx_stable._build.emit import Writer
 from onnx_stable._graph import dims
 from onnx_stable._graph.dims import Axes, Shape, broadcast
@@ -39,8 +39,8 @@ def labelled(name: str, result: Value, *operands: Value) -> Value:
     return result
 
 
-def has_fused_ops(value: Value) -> bool:
-    return builder_of(value).target.custom
+def has_fused_ops(part: InGraph) -> bool:
+    return builder_of(part).target.custom
 
 
 def fused(

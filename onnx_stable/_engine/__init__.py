@@ -105,6 +105,7 @@ class _Attempt:
         self._sites: dict[Place, Site] = {}
         self._skipped: dict[Place, Skipped] = {}
         self._own_names: set[str] = set()
+        self._has_bodies = False  # most models have none, and are spared the search
 
     def run(self, rules: RuleSet, target: Target, choice: Choice) -> set[Place]:
         """Returns the sites, if any, whose new form the rules never stop rewriting."""
@@ -117,6 +118,7 @@ class _Attempt:
             graph, builder = self._read(target)
             plan = Plan(graph, rules, refusal_of, self._inliner.function_of)
             self._own_names = self._own_names or set(graph.names)
+            self._has_bodies |= len(graph.scopes) > 1 or builder.has_branched
             if round_number == _MOST_ROUNDS and plan.sites:
                 origins = {self._origin(site.output) for site in plan.sites}
                 return {place for place in self._sites if place[1] in origins} or {*self._sites}
@@ -175,7 +177,7 @@ class _Attempt:
             "was left alone"
             for name in self._inliner.closed
         ]
-        if self._adds_a_second_if():
+        if self._has_bodies and self._adds_a_second_if():
             warnings.append(
                 "the model now has two If nodes in one graph, which tract does not load; "
                 "--no-control-flow adds none"
@@ -193,9 +195,10 @@ class _Attempt:
 
     def _with_costs(self) -> list[Site]:
         """Counted in the result, where sites share nodes and later rounds have had their say."""
+        nodes = self._edited.graph.node
         stems = Counter(
             name.rpartition("/")[0]
-            for node in all_nodes(self._edited.graph.node)
+            for node in (all_nodes(nodes) if self._has_bodies else nodes)
             if (name := node.name) not in self._own_names and node.op_type != "Constant"
         )
         added: Counter[str] = Counter()

@@ -17,6 +17,7 @@ from onnx_stable._build.edit import Edit, Replacement, needs_of
 from onnx_stable._build.fused import forms_in, is_lone_form
 from onnx_stable._engine.choice import Place, Refusal
 from onnx_stable._graph import dims
+from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.describe import formula, naive_nodes
 from onnx_stable._graph.dtypes import is_float
 from onnx_stable._graph.graph import Graph
@@ -86,7 +87,7 @@ class Plan:
         for root in replacements:
             root.hide()
             root.same.hide()
-        self._memo.clear()
+        self._memo.forget(keeping=uniform)  # no constant has changed
         left = {node.op for node in self.edit.live}
         self._finders = _finders_by_root(self._rules, left | self._dtypes)
         affected = list(replacements)

@@ -37,7 +37,7 @@ class UnreadableError(InputError):
 
 
 def stored_size(value: Value) -> int:
-    return 1 if value.tensor is None else math.prod(value.tensor.dims)
+    return 1 if value.tensor is None else math.prod(value.tensor.dims[:])
 
 
 def contents(graph: Context, tensor: Tensor) -> Array:
@@ -105,7 +105,7 @@ def uniform(value: Value) -> float | None:
     if value.dtype not in _NUMERIC:
         return None
     if value.tensor is not None:
-        return _repeated(value) if stored_size(value) <= _LARGEST_UNIFORM else None
+        return _repeated(value)
     if value.op == "ConstantOfShape":
         fill = value.attribute("value")
         return 0.0 if fill is None else float(onnx.numpy_helper.to_array(fill).flat[0])
@@ -128,11 +128,13 @@ def uniform(value: Value) -> float | None:
 
 
 def _repeated(constant: Value) -> float | None:
+    if (size := stored_size(constant)) > _LARGEST_UNIFORM:
+        return None
     data = getattr(constant.tensor, "raw_data", b"")
     if not data and (array := stored(constant)) is not None:
         data = array.tobytes()
     dtype = numpy_type(constant.dtype)
-    if not data or data != data[: dtype.itemsize] * stored_size(constant):
+    if not data or data != data[: dtype.itemsize] * size:
         return None
     number = float(np.frombuffer(data, dtype, 1)[0])
     return None if math.isnan(number) else number

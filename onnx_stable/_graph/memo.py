@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -31,6 +32,12 @@ class Memo(defaultdict[object, dict[Any, Any]]):
     def __init__(self) -> None:
         super().__init__(dict)
         self.depth = 0
+
+    def forget(self, keeping: Callable[..., Any]) -> None:
+        """All answers but those of one memoised function."""
+        kept = self[function := inspect.unwrap(keeping)]
+        self.clear()
+        self[function] = kept
 
     def resume(self, calls: list[_Call]) -> None:
         """Make abandoned calls again, the last one first."""

@@ -89,8 +89,9 @@ class Evaluator:
     def _simplified(self, term: Term) -> Term:
         """A Softmax keeps its own sum where a mask could not be cancelled without it."""
         short = without_normalisers(term)
-        is_needed = short != term and cancels_a_mask(short) and unmasked(self, short).is_rounded
-        return term if is_needed else short
+        if short is term or not cancels_a_mask(short):
+            return short
+        return term if unmasked(self, short).is_rounded else short
 
     def log(self, term: Term) -> Value:
         return log_of_term(self, self._simplified(term))

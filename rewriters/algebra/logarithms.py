@@ -7,6 +7,7 @@ import math
 from typing import TYPE_CHECKING
 
 from onnx_stable._build.builder import builder_of, exp, log, maximum, minimum, where
+from onnx_stable._build.fused import has_fused_ops
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import (
@@ -212,7 +213,7 @@ def _log_of_atom(evaluator: Evaluator, atom: Atom) -> Value | None:
         case Magnitude(inner):
             weighted = _weighted_sum(evaluator, inner.sole)
             return weighted[0] if weighted else None
-        case MatMul(_, right) if builder.target.custom and (rows := averaging_softmax(atom)):
+        case MatMul(_, right) if has_fused_ops(atom) and (rows := averaging_softmax(atom)):
             return products.log_softmax_matmul(evaluator.logits(rows), evaluator.value(right))
         case MatMul(left, right) if has_no_negatives(atom):
             if evaluator.has_exact_scales or may_cancel_in(atom):

@@ -48,7 +48,8 @@ def divides_out_its_own_error(term: Term) -> bool:
 
     The model's p is wrong alike above and below the line. An accurate p on one side is worse.
     """
-    parts = _parts(term) if term.is_exponential else frozenset()
+    is_lone = term.sole and not isinstance(term.sole, Sum)
+    parts = _parts(term) if not is_lone and term.is_exponential else frozenset()
     return any(
         (shared, is_above != inner_is_above) in parts
         for part, is_above in parts

@@ -129,7 +129,7 @@ def _of_exponent(evaluator: Evaluator, value: Value) -> Unmasked:
     parts = None
     if mask.sums and (term := _exponential_of(value)):
         parts = unmasked(evaluator, term)
-        parts = parts._replace(rest=power_of_e(evaluator.log(parts.rest)))
+        parts = parts._replace(rest=power_of_e(_log_of_rest(evaluator, parts)))
     elif mask.sums and value.op in ("Mul", "Div", "MatMul", "ReduceMean", "CumSum"):
         parts = _of_linear(evaluator, value)
     if parts and mask.is_logged:
@@ -144,6 +144,14 @@ def _of_exponent(evaluator: Evaluator, value: Value) -> Unmasked:
             rest = power_of_e(evaluator.exponent(rest) + lost)
         return Unmasked(rest, ((parts.total(evaluator, is_guarded=False), 1),))
     return _split(evaluator, evaluator.lift(value), is_rounded=mask.sums > 0)
+
+
+def _log_of_rest(evaluator: Evaluator, parts: Unmasked) -> Value:
+    """A negative number under a mask is 0, whose logarithm is not NaN."""
+    size = evaluator.log(parts.rest)
+    if parts.rest.is_nonnegative or not (sign := evaluator.scaled(parts.rest).mantissa):
+        return size
+    return where((sign < 0) & (parts.offset(evaluator) < -LEAST_MASK), -math.inf, size)
 
 
 def _exponential_of(value: Value) -> Term | None:

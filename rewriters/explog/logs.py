@@ -11,7 +11,6 @@ from onnx_stable._build.builder import builder_of
 from onnx_stable._graph import dims
 from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dims import Axes
-from onnx_stable._graph.dtypes import schema_of
 from onnx_stable._graph.memo import Unsupported, memoized
 from onnx_stable._graph.operators import CASTING, EXPONENTIAL, RESHAPING, SELECTING
 from onnx_stable._graph.shapes import shape_of, softmax_axes
@@ -77,7 +76,7 @@ def _subtracts_a_sigmoid(root: Value) -> bool:
 
 def _log_of_exponentials(root: Value) -> _Site | None:
     term = log_argument(root)
-    if term is None or not schema_of(root.op, root.graph.opset):
+    if term is None or not builder_of(root).has(root.op):
         return None
     is_near_one = isinstance(term.sole, terms.Logistic)  # in range, but its digits are lost
     return _Site(root, term) if is_near_one or reach_at(root, term).worst else None

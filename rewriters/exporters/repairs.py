@@ -14,6 +14,7 @@ from onnx_stable.rewriters.algebra.rounding import is_coarse
 from onnx_stable.rewriters.algebra.sites import value_fix
 from onnx_stable.rewriters.algebra.terms import Logistic
 from onnx_stable.rewriters.forms import elementwise, reductions
+from onnx_stable.rewriters.patterns import Call, When, X, replaces
 from onnx_stable.rewriters.rule import Example, Fix, Rule, finds
 
 _UNSHIFTED_FROM = 28
@@ -80,6 +81,13 @@ def _one_minus_sigmoid(root: Value) -> Fix | None:
     return value_fix(root, term)
 
 
+def _is_no_gate(sigmoid: Value) -> bool:
+    """As that of SiLU is, or of the quick GELU."""
+    x, readers = sigmoid.inputs[0], sigmoid.same.readers
+    gated = {x, split[1]} if x.op == "Mul" and (split := split_constant(x)) else {x}
+    return not readers or not all(n.op == "Mul" and gated & set(n.inputs) for n in readers)
+
+
 @Rule(
     "sigmoid-tail",
     "a lone Sigmoid(x), or 1 - Sigmoid(x) -> exp(min(x, 0)) / (1 + exp(-abs(x)))",
@@ -89,15 +97,9 @@ def _one_minus_sigmoid(root: Value) -> Fix | None:
     finders=(_one_minus_sigmoid,),
     default=False,
 )
-@finds("Sigmoid")
-def lone_sigmoid(root: Value) -> Fix | None:
-    x = root.inputs[0]
-    split = split_constant(x) if x.op == "Mul" else None
-    gated = {x, split[1]} if split else {x}
-    readers = root.same.readers
-    if readers and all(node.op == "Mul" and gated & set(node.inputs) for node in readers):
-        return None  # SiLU, or the quick GELU
-    return Fix(lambda: elementwise.sigmoid(builder_of(root).widened(x)))
+@replaces(When(Call("Sigmoid", X), _is_no_gate))
+def lone_sigmoid(x: Value) -> Value:
+    return elementwise.sigmoid(x)
 
 
 @Rule(

@@ -9,7 +9,7 @@ import operator
 from onnx_stable._analysis.idioms import as_selection, tests_finiteness
 from onnx_stable._build.builder import builder_of, where
 from onnx_stable._graph.constants import uniform
-from onnx_stable._graph.dtypes import is_float, schema_of
+from onnx_stable._graph.dtypes import is_float
 from onnx_stable._graph.operators import LEFTOVERS
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.reading import INVERSE_GRADIENTS, log_argument, read
@@ -29,7 +29,7 @@ from onnx_stable.rewriters.rule import Example, Fix, Rule, finds, one_of
 )
 @finds(*LEFTOVERS)
 def leftover(root: Value) -> Fix | None:
-    if schema_of(root.op, root.graph.opset):
+    if builder_of(root).has(root.op):
         return None
     return Fix(lambda: _lowered(root), is_read_through)
 

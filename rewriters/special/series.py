@@ -195,7 +195,7 @@ def _one_at_zero(x: Value, quotient: Value) -> Value:
 
 def _can_divide(root: Value) -> bool:
     """Most products are told from a quotient at a glance."""
-    inner = (multiple(each).core.op for each in root.inputs)
+    inner = (multiple(each).core.op for each in root.inputs if each.op)
     return root.op != "Mul" or any(op in ("Div", "Mul", "Pow", "Reciprocal") for op in inner)
 
 

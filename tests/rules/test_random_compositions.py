@@ -187,6 +187,7 @@ ONCE_HARMED = {
     "a product less its mirror image": {5099: 1, 9897: 1, 10981: 1, 16179: 1, 24609: 2},
     "the same, before a float16 site": {78: 3},
     "a mask that a Softmax operator had taken out": {648: 1},
+    "a negative number under a mask": {5104: 1},
     "a term that is added back or divided out": {11156: 1, 45855: 1},
     "two logarithms that nearly cancel": {12643: 3, 19382: 1, 29568: 1, 39035: 1},
     "a NaN that the original drops": {11667: 1, 11932: 1, 15107: 1, 21193: 2, 33180: 1, 42963: 1},
