@@ -130,7 +130,7 @@ def table() -> str:
     entries = [(formula, formula, points) for _, formula, points in PYTENSOR] + [*SPECIAL]
     groups: dict[str, list[str]] = {}
     for entry in entries:
-        groups.setdefault(verdict(*entry), []).append(f"`{entry[0].replace(' ', '')}`")
+        groups.setdefault(verdict(*entry), []).append(f"`{entry[0]}`")
     rows = (f"| {name} | {', '.join(formulas)} |\n" for name, formulas in groups.items())
     return f"{HEADER}{''.join(rows)}\n"
 

@@ -22,6 +22,7 @@ from onnx_stable._graph.describe import formula, naive_nodes
 from onnx_stable._graph.dtypes import is_float
 from onnx_stable._graph.graph import Graph
 from onnx_stable._graph.memo import Unsupported
+from onnx_stable._graph.protos import made_by
 from onnx_stable._graph.shapes import has_shape_of, shape_of
 from onnx_stable._graph.values import Node, Scope, Value
 from onnx_stable._records import Site, Skipped
@@ -194,7 +195,8 @@ class Plan:
         self.edit.replacements |= {old: Replacement(rule, value) for old, value in planned.items()}
         labels, before = self._describe(root, fix.inside)
         after = formula(planned[root])
-        if "..." in after:  # the workings of a long form say less than what it computes
+        # The workings of a long form, or of an earlier one, say less than what it computes.
+        if "..." in after or any(map(_is_ours, all_needs[0].values)):
             after = before + (fix.remark or ", rearranged to keep its range and its digits")
         else:
             after += fix.remark
@@ -220,7 +222,7 @@ class Plan:
 
     @staticmethod
     def _describe(root: Value, inside: Callable[[Value], bool]) -> tuple[tuple[str, ...], str]:
-        nodes = naive_nodes(root, inside)
+        nodes = naive_nodes(root, lambda value: inside(value) and not _is_ours(value))
         return tuple(node.label for node in nodes), formula(root, nodes)
 
     def _place(self, root: Value) -> str:
@@ -250,6 +252,10 @@ def _held_sites(rules: RuleSet, graph: Graph) -> dict[Value, Refusal]:
         for root in (each for node in nodes for each in node.outputs[:1]):
             held |= dict.fromkeys(hold.find(root), Refusal(hold.reason))
     return held
+
+
+def _is_ours(value: Value) -> bool:
+    return value.node is not None and bool(made_by(value.node.message))
 
 
 def _fitted(planned: Value, root: Value) -> Value:
