@@ -103,6 +103,18 @@ def as_quadrants(value: Value) -> tuple[Value, Value] | None:
     return (y, x) if turns[0] == -turns[1] and abs(turns[0] - math.pi) < 1e-2 else None
 
 
+def as_log_of_increment(root: Value) -> tuple[Value, Value, int] | None:
+    """log(a), d and the sign, for log(a + d) - log(a) or its negative."""
+    if root.op != "Sub" or any(each.op != "Log" for each in root.inputs):
+        return None
+    for (whole, part), sign in ((root.inputs, 1), (root.inputs[::-1], -1)):
+        total = whole.inputs[0]
+        others = [each for each in total.inputs if each is not part.inputs[0]]
+        if total.op == "Add" and len(others) == 1:
+            return part, others[0], sign
+    return None
+
+
 def offset_of(value: Value, x: Value) -> float | None:
     """c, if the value is x + c."""
     split = split_constant(value) if value.op in ("Add", "Sub") else None

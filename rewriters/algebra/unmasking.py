@@ -12,7 +12,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from onnx_stable._analysis.idioms import clip_limits
+from onnx_stable._analysis.idioms import as_log_of_increment, clip_limits
 from onnx_stable._build.builder import (
     builder_of,
     exp,
@@ -90,7 +90,7 @@ def unmasked(evaluator: Evaluator, term: Term) -> Unmasked:
 
 def unmasked_value(evaluator: Evaluator, value: Value) -> Value:
     """The value, in which masks cancel, computed again."""
-    parts = _of_exponent(evaluator, value)
+    parts = _of_operands(evaluator, value)
     return evaluator.exponent(parts.rest) + parts.offset(evaluator)
 
 
@@ -123,6 +123,12 @@ def _split(evaluator: Evaluator, x: Value, *, is_rounded: bool) -> Unmasked:
 @memoized
 def _of_exponent(evaluator: Evaluator, value: Value) -> Unmasked:
     """Of exp(value), with one exponent for the rest."""
+    if mask_of(value) and as_log_of_increment(value):  # its own fix keeps more digits
+        return _split(evaluator, evaluator.lift(value), is_rounded=True)
+    return _of_operands(evaluator, value)
+
+
+def _of_operands(evaluator: Evaluator, value: Value) -> Unmasked:
     mask = mask_of(value)
     if not mask:
         return Unmasked(power_of_e(value))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from onnx_stable._analysis.idioms import as_log_of_increment
 from onnx_stable._build.builder import builder_of, clip, where
 from onnx_stable._graph import ports
 from onnx_stable._graph.dtypes import FLOAT16
@@ -53,7 +54,11 @@ def cancelled_log(root: Value) -> Value | None:
         return _likely_log_in(root) if len(mask_of(root).signs) > 1 else None
     if len(root.inputs) == 2 and not (mask_of(root.inputs[1]) and mask_of(root.inputs[0])):
         return None  # most sums, told at a glance
-    if not are_opposed(masks_of_operands(root)) or _is_divergence(root) or _increment(root):
+    if (
+        not are_opposed(masks_of_operands(root))
+        or _is_divergence(root)
+        or as_log_of_increment(root)
+    ):
         return None
     are_logs = all(each.op in LOGARITHMS or mask_of(each).sums for each in root.inputs)
     return _masked_log_in(root) if are_logs else _likely_log_in(root)
@@ -85,23 +90,11 @@ def without_rounded_masks(root: Value) -> Fix:
     return Fix(build, lambda value: bool(_masked_log_in(value)) or is_read_through(value))
 
 
-def _increment(root: Value) -> tuple[Value, Value, int] | None:
-    """log(a), d and the sign, for log(a + d) - log(a) or its negative."""
-    if root.op != "Sub" or any(each.op != "Log" for each in root.inputs):
-        return None
-    for (whole, part), sign in ((root.inputs, 1), (root.inputs[::-1], -1)):
-        total = whole.inputs[0]
-        others = [each for each in total.inputs if each is not part.inputs[0]]
-        if total.op == "Add" and len(others) == 1:
-            return part, others[0], sign
-    return None
-
-
 @finds("Sub", if_model_has=["Log"])
 def log_of_increment(root: Value) -> Fix | None:
     """The two logarithms round alike, until one of them is fixed or each in its own way."""
     builder = builder_of(root)
-    if not (found := _increment(root)) or not any(map(builder.is_site, root.inputs)):
+    if not (found := as_log_of_increment(root)) or not any(map(builder.is_site, root.inputs)):
         return None
     part, increment, sign = found
 

@@ -15,7 +15,7 @@ from onnx_stable.rewriters.algebra import gradients, terms
 from onnx_stable.rewriters.algebra.cancelling import share_of
 from onnx_stable.rewriters.algebra.reach import Degree, Reach, is_activation, reach, safe_exponent
 from onnx_stable.rewriters.algebra.reading import follows_exponential, read
-from onnx_stable.rewriters.algebra.rounding import is_coarse
+from onnx_stable.rewriters.algebra.rounding import divides_out_its_own_error, is_coarse
 from onnx_stable.rewriters.algebra.sites import DIVIDING, GROWING, reach_at, value_fix
 from onnx_stable.rewriters.algebra.terms import Term, plain
 from onnx_stable.rewriters.half.large_results import Source, carried
@@ -145,7 +145,7 @@ def value_site(root: Value) -> Term | None:
 
 
 def _source_at(root: Value) -> Source | None:
-    if not (term := value_site(root)):
+    if not (term := value_site(root)) or divides_out_its_own_error(term):
         return None
     # A plain factor alone fits float16, but not a pair, nor the inverse of what can pass 0.
     is_large = (

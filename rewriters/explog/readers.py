@@ -66,7 +66,8 @@ def _is_shared(p: Value) -> bool:
         (node,) = p.readers
         if node.op in LOGARITHMS or not node.outputs:
             return False
-        if any(x.tensor is None and not is_read_through(x) for x in node.inputs):
+        is_joined = any(x.tensor is None and not is_read_through(x) for x in node.inputs)
+        if is_joined and node.op not in ("Div", "Mul"):
             return False
         p = node.outputs[0].same
     return False
