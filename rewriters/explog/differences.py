@@ -19,6 +19,7 @@ from onnx_stable.rewriters.algebra.masking import (
     masks_of_operands,
 )
 from onnx_stable.rewriters.algebra.reading import LOGARITHMS, is_mirrored, log_argument, read
+from onnx_stable.rewriters.algebra.rounding import is_coarse
 from onnx_stable.rewriters.algebra.sites import is_read_through, stable_value
 from onnx_stable.rewriters.algebra.terms import power_of_e
 from onnx_stable.rewriters.algebra.unmasking import below_peak, unmasked_value
@@ -132,7 +133,9 @@ def _mirrored_formula(root: Value) -> list[Value]:
     starts = [root] if cancels(root) else []
     parts = walk(starts, lambda value: () if value.op in EXPONENTIAL else value.inputs, _MOST_HELD)
     # A site after it would round to float16 what the CPU provider had kept in float32.
-    return parts + downstream(starts, lambda value: value.dtype == FLOAT16, _MOST_HELD)
+    parts += downstream(starts, lambda value: value.dtype == FLOAT16, _MOST_HELD)
+    # Nor may the exact form of a probability meet the one that is held.
+    return parts + downstream(filter(is_coarse, parts), is_read_through, _MOST_HELD)
 
 
 MIRRORED = Hold(

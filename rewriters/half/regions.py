@@ -9,6 +9,7 @@ from collections.abc import Callable, Container
 
 from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.idioms import is_scalar_setting, without_casts
+from onnx_stable._analysis.safeguards import is_safeguarded
 from onnx_stable._graph.constants import is_fixed, split_constant, uniform
 from onnx_stable._graph.dtypes import FLOAT16, FLOAT32, HALVES
 from onnx_stable._graph.memo import memoized
@@ -55,7 +56,7 @@ def _is_wide_square(value: Value) -> bool:
 
 def _summands(value: Value) -> tuple[Value, ...]:
     """The operands whose size a polynomial or a sum inherits."""
-    if value.op in ("Mul", "Div") and _NORMALISED.match(value):
+    if value.op in ("Mul", "Div") and (is_safeguarded(value) or _NORMALISED.match(value)):
         return ()
     is_power = value.op == "Pow" and (uniform(value.inputs[1]) or 0) >= 1
     is_total = value.op in _TOTALS or moments.is_plain_sum(value)

@@ -185,7 +185,8 @@ def test_no_right_value_becomes_wrong(seed):
 # A seed, and which of its draws a rewrite once made worse.
 ONCE_HARMED = {
     "a product less its mirror image": {5099: 1, 9897: 1, 10981: 1, 16179: 1, 24609: 2},
-    "the same, before a float16 site": {78: 3},
+    "the same, before a float16 site or beside its probability": {78: 3, 8471: 1},
+    "float16 squares that a scaled form reads": {11754: 1},
     "a mask that a Softmax operator had taken out": {648: 1},
     "a negative number under a mask": {5104: 1},
     "a probability that is weighted before it is shared": {6377: 2},
