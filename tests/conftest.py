@@ -1,3 +1,8 @@
+import os
+
+# Tests run side by side, and the idle threads of NumPy's BLAS would spin on the same cores.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import onnxruntime
 import pytest
 

@@ -41,7 +41,6 @@ _NOT_ENOUGH = "`onnx-stable rewrite` is not enough: the result "
 _AFTER_A_CRASH = "see whether these inputs are too short or empty; if not, report it upstream"
 _KINDS_IN_HALF = {Cause.OVERFLOW: "non-finite", Cause.UNDERFLOW: "underflow"}
 _KINDS = {
-    Cause.DOMAIN: "non-finite",
     Cause.REFUSAL: "unloadable",
     Cause.CRASH: "crash",
     Cause.HANG: "crash",
@@ -235,9 +234,8 @@ class Checker:
                 yield replace(finding, severity=severity, sample=found[0].name)
         unfixable = [each for each in known if not each.fixable]
         for departure in [faults.origin] if faults.origin else faults.departures:
-            kind = (
-                "non-finite" if faults.is_non_finite else _KINDS.get(departure.cause, "inaccurate")
-            )
+            is_non_finite = faults.origin or faults.is_non_finite
+            kind = "non-finite" if is_non_finite else _KINDS.get(departure.cause, "inaccurate")
             region = departure.region
             if self._is_half and departure.cause in _KINDS_IN_HALF:
                 kind, region = (

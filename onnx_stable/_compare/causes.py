@@ -16,7 +16,7 @@ from onnx_stable._graph.dtypes import is_float
 from onnx_stable._graph.formats import SINGLE, as_stored, format_of, is_floating
 from onnx_stable._graph.operators import POINTWISE, traits
 from onnx_stable._graph.region import Region
-from onnx_stable._graph.values import Node, Value
+from onnx_stable._graph.values import Array, Node, Value
 from onnx_stable._run.child import Crashed, OverLimit
 from onnx_stable._run.interpreter import Observer, RunError
 from onnx_stable._run.run import Run
@@ -85,10 +85,14 @@ class Diagnosis:
         sides: Mapping[Side, Run],
         region: Region,
         effect: Callable[[Region, Sequence[Run]], float | None],
+        wrong: Sequence[Array],
     ) -> None:
+        """`wrong` marks the outputs' elements that are wrong in the real runs."""
         self._judge, self._sides, self._effect = judge, sides, effect
         self._core = self.region = region
         live = set(judge.truth.steps)
+        is_aligned = all(node.op in POINTWISE for node in region.downstream(live.__contains__))
+        self._places = wrong[0] if is_aligned and len(wrong) == 1 else np.ones((), bool)
         after = region.downstream(live.__contains__, _FOLLOWED)
         given = [value for value in region.inputs if value.step]
         later = [value for value in after.values if value.step not in region]
@@ -101,9 +105,11 @@ class Diagnosis:
             results = {side: self._values(near, run, core) for side, run in self._sides.items()}
         except RunError:  # the whole model is all that the runtime takes
             return Departure.at(core, Cause.KERNEL, feeds, None, wrong=None, effect=effect)
-        made = dict(zip(wanted, near.errors(*results.values()), strict=True))
+        made = dict(zip(wanted, near.errors(*results.values(), where=self._places), strict=True))
         shown = next((value for value in wanted if made[value].size > limit), None)
         true = dict(zip(wanted, near.truth.values, strict=True))
+        # What leaves the type's range at other places is not the cause.
+        true |= {v: x[self._places] for v, x in true.items() if self._is_placed(x)}
         if shown and shown.step:
             self.region = (core | [shown.step]).closed()
         worst = made[shown] if shown else max(made.values(), key=lambda error: error.size)
@@ -131,6 +137,9 @@ class Diagnosis:
             inherited=inherited,
             effect=effect,
         )
+
+    def _is_placed(self, result: Any) -> bool:
+        return isinstance(result, np.ndarray) and result.shape == self._places.shape
 
     @staticmethod
     def _values(judge: Judge, run: Run, region: Region) -> list[Any]:

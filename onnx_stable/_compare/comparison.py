@@ -15,17 +15,21 @@ from difflib import SequenceMatcher
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from onnx_stable._compare.causes import Diagnosis, cause_of_failure
 from onnx_stable._compare.departure import Cause, Departure, Side
-from onnx_stable._compare.error import Error
+from onnx_stable._compare.error import Error, tensor_of
 from onnx_stable._compare.judge import Judge
 from onnx_stable._compare.sketches import Sketches
-from onnx_stable._compare.tracing import Tracer, is_finite
+from onnx_stable._compare.tracing import Origin, Tracer, is_finite
 from onnx_stable._graph.region import Region
-from onnx_stable._graph.values import Node, Value
+from onnx_stable._graph.values import Array, Node, Value
 from onnx_stable._progress import stage
-from onnx_stable._run.interpreter import RunError, Values
+from onnx_stable._run.interpreter import Feeds, RunError, Values
 from onnx_stable._run.run import Run
+from onnx_stable._run.runtime import Runtime
+from onnx_stable._run.stepper import Stepper
 from onnx_stable._truth.referee import outermost
 from onnx_stable._truth.true_values import Evaluate
 
@@ -87,8 +91,8 @@ class Comparison:
         if self.failures or all(map(is_finite, self.results[Side.ON])):
             return None
         try:
-            found = Tracer(run.stepper).first(feeds)
-        except RunError as error:  # the runtime does not take the nodes one by one
+            found = _traced(run, feeds, self.results[Side.ON])
+        except RunError as error:
             pairs = zip(run.graph.main.outputs, self.results[Side.ON], strict=True)
             last = Region.of(run.graph, (value for value, got in pairs if not is_finite(got)))
             detail = f"it is not finite, and a run node by node stopped: {error}"
@@ -130,12 +134,8 @@ class Comparison:
             if found and len(region) > _MOST_PRUNED:  # what is left adds up from everywhere
                 break
             new = self.diagnosed(region)
-            if (
-                found
-                and found[-1].cause is new.cause
-                and any(n in found[-1].region for n in new.region)
-            ):
-                new = found.pop().joined(new)  # as the two operands of one cancellation
+            if found and found[-1].is_one_with(new):
+                new = found.pop().joined(new)
             found.append(new)
             later = (step for step in steps if step.outputs[0].serial > region.values[-1].serial)
             steps = [step for step in later if step not in found[-1].region]
@@ -147,7 +147,7 @@ class Comparison:
         return None
 
     def diagnosed(self, region: Region) -> Departure:
-        diagnosis = Diagnosis(self.judge, self.sides, region, self._effect)
+        diagnosis = Diagnosis(self.judge, self.sides, region, self._effect, self._wrong)
         return diagnosis.departure(self._effect(region) or self.error.size)
 
     def excerpt(self, departure: Departure) -> Excerpt:
@@ -193,13 +193,25 @@ class Comparison:
                 region = rest
         return region
 
+    @cached_property
+    def _wrong(self) -> list[Array]:
+        """Only these elements count: a cut can undo a fusion, and so make errors of its own."""
+        if self.failures or self.agrees:  # one of two files is being asked for a cause
+            return [np.ones((), bool)] * len(self._truth.wanted)
+        found = self.judge.elements(*self.results.values())
+        return [np.asarray(each > self.judge.limit) for each in found]
+
     def _effect(self, region: Region, sides: Sequence[Run] = ()) -> float | None:
         """The outputs' error if the runtimes compute this alone; None if one will not."""
         key = (*region, *map(id, sides))
         if sides or key not in self._effects:
             try:
                 results = [self._values(run, region) for run in sides or self.sides.values()]
-                self._effects[key] = self.judge.error(*results).size
+                pairs = zip(self.judge.elements(*results), self._wrong, strict=True)
+                self._effects[key] = max(
+                    float(each.max(initial=0, where=wrong if wrong.shape == each.shape else True))
+                    for each, wrong in pairs
+                )
             except Refused:
                 self._effects[key] = None
             except RunError:  # what follows cannot even take the results
@@ -217,6 +229,16 @@ class Comparison:
 
     def _computed(self, run: Run, region: Region) -> list[Any]:
         return self._truth.with_stand_in(region, refusing(partial(run.evaluate, region)))
+
+
+def _traced(run: Run, feeds: Feeds, results: Sequence[Any]) -> Origin | None:
+    try:
+        return Tracer(run.stepper).first(feeds)
+    except RunError:  # the runtime does not take each node alone, so the CPU speaks for it
+        stepper = Stepper(run.graph, Runtime(), is_lenient=True)
+    pairs = zip(map(tensor_of, stepper.run(feeds)), map(tensor_of, results), strict=True)
+    is_alike = all(np.array_equal(a != a, b != b) for a, b in pairs)
+    return Tracer(stepper).first(feeds) if is_alike else None
 
 
 def refusing(evaluate: Evaluate) -> Evaluate:

@@ -96,11 +96,19 @@ class Departure:
             inputs,
         )
 
+    def is_one_with(self, other: Departure) -> bool:
+        """As the two operands of one cancellation are."""
+        causes = {self.cause, other.cause}
+        is_alike = len(causes) == 1 or causes == {Cause.CANCELLATION, Cause.ROUNDING}
+        return is_alike and any(node in self.region for node in other.region)
+
     def joined(self, other: Departure) -> Departure:
         region = (self.region | other.region).closed()
         both = Departure.at(region, self.cause, self.inputs, None)
         place: Any = {key: getattr(both, key) for key in ("values", "nodes", "formula", "region")}
-        return replace(max(self, other, key=lambda each: each.effect), **place)
+        return replace(
+            max(self, other, key=lambda d: (d.cause is Cause.CANCELLATION, d.effect)), **place
+        )
 
     @property
     def account(self) -> str:

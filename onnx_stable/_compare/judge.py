@@ -42,10 +42,16 @@ class Judge:
     def error(self, got: Sequence[Any], want: Sequence[Any] | None = None) -> Error:
         return max(self.errors(got, want), key=lambda error: error.size, default=Error())
 
-    def errors(self, got: Sequence[Any], want: Sequence[Any] | None = None) -> list[Error]:
-        """Against the truth, or against other results, of which None is not compared."""
-        parts = got, want or self.truth.values
-        rows = zip(self.truth.wanted, *parts, self.elements(got, want), strict=True)
+    def errors(
+        self, got: Sequence[Any], want: Sequence[Any] | None = None, *, where: Any = True
+    ) -> list[Error]:
+        """Against the truth, or against other results, of which None is not compared.
+
+        In each tensor of its shape, `where` marks the elements that count.
+        """
+        found = self.elements(got, want)
+        found = [np.where(where, x, 0) if x.shape == np.shape(where) else x for x in found]
+        rows = zip(self.truth.wanted, got, want or self.truth.values, found, strict=True)
         return [
             Error()
             if b is None

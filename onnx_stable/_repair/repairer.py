@@ -20,7 +20,7 @@ from onnx_stable._engine.choice import Choice, matching
 from onnx_stable._errors import InputError
 from onnx_stable._files import Source
 from onnx_stable._graph.dtypes import FLOAT16
-from onnx_stable._graph.formats import coarsest, is_floating
+from onnx_stable._graph.formats import as_stored, coarsest, is_floating
 from onnx_stable._graph.memo import Unsupported
 from onnx_stable._progress import stage
 from onnx_stable._records import count
@@ -55,8 +55,8 @@ _NEIGHBOURS = ((0.7, True), (1e-3, False), (0.1, False), (2.0, False))
 _CHEAP = 10_000_000  # values and products; a dearer model gets one neighbour
 _TIMED_RUNS, _TIMED_SECONDS = 15, 1.0
 _UNDEFINED = (
-    "the model's own formula has no finite value on this input, so no edit can give one; if an "
-    "exporter deleted an epsilon here, that information is lost, so export the model again"
+    "the model's own formula has no value here that its type holds, so no edit can give one; if "
+    "an exporter deleted an epsilon here, that information is lost, so export it again"
 )
 
 
@@ -159,11 +159,9 @@ class Repairer:
         return marks
 
     def _origin(self, trial: Trial, run: Run, results: list[object] | None) -> Departure | None:
-        if (
-            results is None
-            or all(map(is_finite, results))
-            or all(map(is_finite, trial.judge.truth.values))
-        ):
+        truth = trial.judge.truth
+        held = map(as_stored, truth.wanted, truth.values)
+        if results is None or all(map(is_finite, results)) or all(map(is_finite, held)):
             return None
         origin = Comparison(trial.judge, run).origin()
         return origin and replace(origin, sample=trial.name, advice=_UNDEFINED)

@@ -65,7 +65,11 @@ def openvino_kernel(model: Model) -> Kernel:
         core.read_model(model), "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
     )
     read = {name for port in compiled.inputs for name in port.names}
-    return lambda feeds: [*compiled({n: x for n, x in feeds.items() if n in read}).to_tuple()]
+
+    def run(feeds: dict[str, Any]) -> list[Any]:  # it refuses an array that is read-only
+        return [*compiled({n: x.copy() for n, x in feeds.items() if n in read}).to_tuple()]
+
+    return run
 
 
 def parsed_model(model: Model) -> Any:

@@ -90,7 +90,15 @@ class Stepper(Interpreter):
             return ("sequence", *(getattr(item, "dtype", None) for item in value[:1]))
         if not isinstance(value, np.ndarray):
             return type(value)
-        return value.dtype, self._is_sized and value.shape
+        return (
+            value.dtype,
+            self._is_sized and value.shape,
+            self._is_setting(value) and (*value.flat,),
+        )
+
+    def _is_setting(self, value: Any) -> bool:
+        """Axes and sizes, which other runtimes take only as constants."""
+        return self._is_sized and getattr(value, "dtype", None) == np.int64 and value.size <= 8
 
     @property
     def _is_sized(self) -> bool:
@@ -120,7 +128,10 @@ class Stepper(Interpreter):
         return self.reference_kernel(step, arguments)
 
     def session_kernel(self, step: Node, arguments: list[Any]) -> Kernel:
-        model = self._single(step, arguments, embeds=_is_packed)
+        def embeds(each: Any) -> bool:
+            return _is_packed(each) or (self._is_setting(each) and each is not arguments[0])
+
+        model = self._single(step, arguments, embeds)
         return _by_position(step, model, self.runtime.session(model).run)
 
     def reference_kernel(self, step: Node, arguments: list[Any]) -> Kernel:

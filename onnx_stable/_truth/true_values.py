@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dtypes import is_float
 from onnx_stable._graph.formats import SINGLE, Format, coarsest, format_of, is_floating, retyped
 from onnx_stable._graph.operators import CASTING, POINTWISE, SELECTING, traits
@@ -34,6 +35,7 @@ _FAR = 1e280  # stands for what float64 cannot hold
 # How many roundings of each input and weight are excused. A sound sum makes many of its own.
 _ROUNDINGS, _ROUNDINGS_BESIDE_SUMS = 4, 32
 _MARGIN = 2
+_GUARD = 1e-3  # an epsilon is no larger
 
 Evaluate = Callable[[Values, Sequence[Value]], Sequence[Any]]
 
@@ -179,7 +181,10 @@ class TrueValues:
         """A sum near 1 is rounded, so its logarithm is right only to that much, in any runtime."""
 
         def is_near(value: Value) -> bool:
-            return value.op in (*SELECTING, *CASTING, "Div") or traits(value.op).sums
+            guards = (uniform(each) for each in value.inputs if value.op in ("Add", "Max"))
+            is_guarded = any(0 < (each or 0) <= _GUARD for each in guards)
+            is_passed = is_guarded or value.op in (*SELECTING, *CASTING, "Div", "Clip")
+            return is_passed or traits(value.op).sums
 
         logs = (step for step in self.graph.steps() if step.op == "Log")
         sources = {step: upstream(step.outputs, is_near, 6) for step in logs}

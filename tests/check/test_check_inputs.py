@@ -41,7 +41,7 @@ def test_the_first_of_several_is_named():
 
 def test_no_rule_is_promised_where_the_true_value_overflows():
     found = event(model(ONE + "e = Exp(x) y = Sub(e, one)"), [100, 0, 0, 0, 0, 0])
-    assert not found.fixable
+    assert not found.fixable and "repair" not in found.remedy
 
 
 def test_float16_overflow_that_the_cpu_hides_and_that_ends_finite():

@@ -94,6 +94,7 @@ def test_a_single_frame_is_tried():
         ({"search": True, "range": "x=-2:2"}, "info"),
     ],
 )
+@pytest.mark.slow
 def test_severity_and_the_gate(options, severity):
     order = ["error", "warning", "info"]
     for gate in order:

@@ -244,3 +244,10 @@ def test_a_relative_path_is_of_the_current_folder(tmp_path, monkeypatch):
         monkeypatch.chdir(tmp_path / str(depth))
         onnx.save(layers(depth=depth), "m.onnx")
         assert onnx_stable.diff("m.onnx", inputs=rows(1)).passed
+
+
+def test_an_overflow_that_does_no_harm_is_not_the_cause():
+    model = parsed("""g (float[2] x) => (float[2] y) { one = Constant<value = float {1}>()
+        e = Exp(x) s = Add(e, one) r = Reciprocal(s) y = Sub(one, r) }""")
+    result = onnx_stable.diff(model, inputs={"x": np.float32([100, -20])})
+    assert {each.cause for each in result.departures} == {"cancellation"}

@@ -123,6 +123,7 @@ def kill(action, position):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning", "ignore::ResourceWarning")
 @pytest.mark.parametrize("strike", [full_disk, ctrl_c, kill])
+@pytest.mark.slow
 def test_a_fault_at_every_step(tmp_path, scenario, system, strike):
     original, target = scenario(tmp_path / "undisturbed")
     onnx_stable.rewrite(original).save(target)

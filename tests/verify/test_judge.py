@@ -114,6 +114,7 @@ BODIES = [
     integers("k", 2) + "r = Round(x) v, i = TopK<largest = 0>(r, k) y = Cast<to = 1>(i)",
     "a = Constant<value = int64 {1}>() y = CumSum<exclusive = 1, reverse = 1>(x, a)",
     "a = Constant<value = int64 {-1}>() y = CumSum(x, a)",
+    "a = Constant<value = int64 {1}>() y = CumProd<exclusive = 1, reverse = 1>(x, a)",
     "t = Transpose<perm = [0, 2, 1]>(z) y = MatMul(x, t)",
     "t = Transpose<perm = [0, 2, 1]>(z) m = MatMul(x, t) y = Det(m)",
     integers("a", 0, 1) + "v = ReduceSum<keepdims = 0>(z, a) y = MatMul(x, v)",
@@ -142,14 +143,14 @@ BODIES = [
 def test_an_operator_means_what_it_means_to_onnxruntime(body):
     random = np.random.default_rng(1)
     feeds = {name: random.normal(0.5, 1.2, (2, 3, 4)).astype(np.float32) for name in "xz"}
-    subject = model(body, "float[2, 3, 4] x, float[2, 3, 4] z", "float[] y", opset=23)
+    subject = model(body, "float[2, 3, 4] x, float[2, 3, 4] z", "float[] y", opset=26)
     subject.graph.output[0].CopyFrom(onnx.ValueInfoProto(name="y"))
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     (expected,) = onnxruntime.InferenceSession(subject.SerializeToString(), options).run(
         None, feeds
     )
-    found = truth(body, opset=23, **feeds)
+    found = truth(body, opset=26, **feeds)
     assert found.values.shape == expected.shape
     assert not found.unsettled.any()
     np.testing.assert_allclose(found.values, expected, rtol=2e-5, atol=2e-6)

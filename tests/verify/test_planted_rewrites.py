@@ -181,6 +181,7 @@ def test_a_wrong_rewrite_fails(case):
 
 
 @pytest.mark.parametrize("case", RIGHT)
+@pytest.mark.slow
 def test_a_right_rewrite_passes(case):
     before, after, types = RIGHT[case]
     result = onnx_stable.verify(model(before, **types), model(after, **types))

@@ -29,6 +29,7 @@ CASES = {
 
 @pytest.mark.parametrize("mode", ["standard", "custom"])
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_a_rule_passes(case, mode):
     body, types = CASES[case]
     original = model(body, **types)

@@ -146,6 +146,7 @@ FUSED = {
 
 @pytest.mark.parametrize("has_functions", [True, False])
 @pytest.mark.parametrize("case", FUSED)
+@pytest.mark.slow
 def test_expanding_fused_operators_verifies(case, has_functions):
     fused = onnx_stable.rewrite(model(FUSED[case], outputs="float[?, ?] y", **TWO), "custom").model
     if not has_functions:
