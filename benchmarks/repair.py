@@ -23,6 +23,7 @@ HEAD = """<ir_version: 8, opset_import: ["": 14]> head (float[] states) => (floa
     scale = Constant<value = float {3000}>()  size = Abs(states)  large = Add(size, scale)
     square = Mul(large, large)  sum = Add(square, size)  length = Sqrt(sum)
     excess = Sub(length, large) }"""
+POOLED = {"op_type": "ReduceMean", "axes": [1]}
 
 
 def in_float64(model):
@@ -80,8 +81,18 @@ def scores(*folders):
 
 
 def head(path, sample):
+    for name, first in {
+        "the pooled states": POOLED,
+        "every state": {"op_type": "Identity"},
+    }.items():
+        print(f"a head on {name}")
+        _with_head(path, sample, first)
+
+
+def _with_head(path, sample, first):
     model, feeds, ending = onnx.load(path), dict(np.load(sample)), onnx.parser.parse_model(HEAD)
-    model.graph.node.append(helper.make_node("Identity", [model.graph.output[0].name], ["states"]))
+    states = [model.graph.output[0].name]
+    model.graph.node.append(helper.make_node(inputs=states, outputs=["states"], **first))
     model.graph.node.extend(ending.graph.node)
     del model.graph.output[:]
     model.graph.output.extend(ending.graph.output)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
-from onnx_stable._compare.sketches import Sketches
+from onnx_stable._compare.sketches import Sketch, Sketches
 from onnx_stable._graph.constants import is_fixed
 from onnx_stable._graph.dtypes import is_float
 from onnx_stable._graph.graph import Graph
@@ -17,6 +18,7 @@ from onnx_stable._graph.walks import downstream
 _ALIKE = 0.25  # of a tensor's spread
 _BY_NAME = 4  # a namesake is preferred unless another value is this many times nearer
 _CLASHING = 0.02  # of the namesakes
+_ROUGHLY = 1e-6
 _HEALED, _NOTICEABLE = 30, 1e-3
 _NEAREST = 64  # values
 
@@ -59,8 +61,7 @@ def _names_correspond(mine: Sketches, yours: Sketches) -> bool:
     named = {value.name: value for value in yours}
     namesakes = [(a, b) for a in mine if (b := named.get(a.name))]
     clashes = sum(
-        mine[a].shape != yours[b].shape
-        or _ALIKE < float(_distances(mine[a].elements, yours[b].elements)) < np.inf
+        mine[a].shape != yours[b].shape or _ALIKE < _distance(mine[a], yours[b]) < np.inf
         for a, b in namesakes
         if _first_form(a).op != _first_form(b).op
     )
@@ -92,16 +93,19 @@ def _by_value(
     left: list[Value], right: list[Value], mine: Sketches, yours: Sketches, by_name: bool
 ) -> dict[Value, Value]:
     """Those that are each other's nearest."""
-    others, firsts = (
-        np.array([yours[value].elements for value in right]),
-        list(map(_first_form, right)),
+    ours, others = (
+        np.array([_flattened(sketches[value].elements) for value in values])
+        for sketches, values in ((mine, left), (yours, right))
     )
+    firsts = list(map(_first_form, right))
     names = {v.name: at for at, pair in enumerate(zip(firsts, right, strict=True)) for v in pair}
     ops = np.array([value.op for value in firsts])
-    costs = np.empty((len(left), len(right)))
-    for row, value in zip(costs, left, strict=True):
-        first = _first_form(value)
-        row[:] = _distances(mine[value].elements, others)
+    # One product gives every distance roughly, and the nearest are then measured well.
+    costs = np.square(ours).sum(1)[:, None] + np.square(others).sum(1) - 2 * ours @ others.T
+    for row, elements, value in zip(costs, ours, left, strict=True):
+        first, is_near = _first_form(value), row <= 2 * max(row.min(), 0) + _ROUGHLY
+        row[:] = _in_spreads(np.sqrt(np.abs(row)), elements)
+        row[is_near] = _in_spreads(np.linalg.norm(others[is_near] - elements, axis=1), elements)
         row[ops != first.op] += row[ops != first.op] / 100 + 1e-12
         for at in {names[each.name] for each in (first, value) if by_name and each.name in names}:
             row[at] = min(row[at], _ALIKE) / _BY_NAME - 1e-13
@@ -110,16 +114,20 @@ def _by_value(
     return {left[i]: right[j] for i, j in chosen}
 
 
-def _distances(ours: Array, theirs: Array) -> Array:
+def _flattened(elements: Array) -> Array:
+    """So that no mask or outlier drowns the rest."""
+    return np.asarray(np.arcsinh(np.nan_to_num(elements, posinf=1e38, neginf=-1e38)))
+
+
+def _in_spreads(distances: Any, elements: Array) -> Any:
     """Infinite for a tensor that is all one value, as any other might be."""
-    with np.errstate(all="ignore"):
-        ours, theirs = (
-            np.arcsinh(np.nan_to_num(each, posinf=1e38, neginf=-1e38)) for each in (ours, theirs)
-        )
-        found = np.linalg.norm(theirs - ours, axis=-1) / np.linalg.norm(
-            ours - ours.sum() / ours.size
-        )
-    return np.asarray(np.nan_to_num(found, nan=np.inf, posinf=np.inf))
+    spread = np.linalg.norm(elements - elements.mean()) if elements.size else 0
+    return distances / spread if spread else np.full_like(distances, np.inf)
+
+
+def _distance(ours: Sketch, theirs: Sketch) -> float:
+    a, b = _flattened(ours.elements), _flattened(theirs.elements)
+    return float(_in_spreads(np.linalg.norm(a - b), a))
 
 
 def _neighbours(ours: Value, theirs: Value) -> Iterator[tuple[Value, Value]]:
@@ -150,7 +158,7 @@ def _without_impostors(
 ) -> dict[Value, Value]:
     """Two values that differ, and whose readers agree again, were never the same thing."""
     apart = {
-        a: float(_distances(mine[a].elements, yours[b].elements))
+        a: _distance(mine[a], yours[b])
         for a, b in pairs.items()
         if a in mine and b in yours and mine[a].shape == yours[b].shape
     }
