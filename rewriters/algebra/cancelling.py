@@ -13,6 +13,7 @@ from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.terms import (
     Choice,
     Cumulative,
+    Extent,
     Extreme,
     Group,
     Logistic,
@@ -23,6 +24,7 @@ from onnx_stable.rewriters.algebra.terms import (
     Softmax,
     Sum,
     Term,
+    holds_a,
 )
 
 _KEEPING_SCALES = (Choice, Cumulative, Extreme, Group, Logistic, Magnitude, Moved, Reduced, Sum)
@@ -69,7 +71,8 @@ def share_of(term: Term) -> Sum | Reduced | None:
 def without_normalisers(term: Term) -> Term:
     """In t / sum(t), a softmax along the same axes need not be divided by its own sum first."""
     total = share_of(term)
-    if not isinstance(total, Reduced):
+    # An extent is taken off the top later, and what is left is no share with one shift for both.
+    if not isinstance(total, Reduced) or holds_a(term, Extent):
         return term
     inner = total.inner
     for atom, power in total.inner.factors:

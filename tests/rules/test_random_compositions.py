@@ -189,6 +189,7 @@ ONCE_HARMED = {
     "float16 squares that a scaled form reads": {11754: 1},
     "a mask that a Softmax operator had taken out": {648: 1},
     "a negative number under a mask": {5104: 1},
+    "a share of softmaxes that is broadcast": {18509: 1},
     "a probability that is weighted before it is shared": {6377: 2},
     "a sum of two logarithms of increments": {6469: 1},
     "a float16 quotient that is left alone after a site": {6624: 1},
