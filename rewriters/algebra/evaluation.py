@@ -13,7 +13,11 @@ from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import SELECTING
 from onnx_stable._graph.values import Context, Value
 from onnx_stable.rewriters.algebra import gradients
-from onnx_stable.rewriters.algebra.cancelling import share_of, without_normalisers
+from onnx_stable.rewriters.algebra.cancelling import (
+    cancels_rounded_scales,
+    share_of,
+    without_normalisers,
+)
 from onnx_stable.rewriters.algebra.logarithms import log_of_term
 from onnx_stable.rewriters.algebra.masking import cancels_a_mask, mask_in
 from onnx_stable.rewriters.algebra.reach import reach
@@ -86,15 +90,17 @@ class Evaluator:
             return exponents.sum_below_peak(addends, softmax.axes)
         return self.exponent(softmax.weights)
 
-    def _simplified(self, term: Term) -> Term:
+    def _simplified(self, term: Term, *, is_logged: bool = False) -> Term:
         """A Softmax keeps its own sum where a mask could not be cancelled without it."""
         short = without_normalisers(term)
-        if short is term or not cancels_a_mask(short):
-            return short
+        if short is term:
+            return term
+        if not cancels_a_mask(short):  # a logarithm has no one shift for both sides
+            return term if is_logged and cancels_rounded_scales(short) else short
         return term if unmasked(self, short).is_rounded else short
 
     def log(self, term: Term) -> Value:
-        return log_of_term(self, self._simplified(term))
+        return log_of_term(self, self._simplified(term, is_logged=True))
 
     def scaled(self, term: Term) -> Scaled:
         return scaled_term(self, term)

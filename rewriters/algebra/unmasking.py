@@ -24,6 +24,7 @@ from onnx_stable._build.builder import (
     where,
 )
 from onnx_stable._graph.dims import Axes
+from onnx_stable._graph.formats import largest
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import CASTING
 from onnx_stable._graph.shapes import keeps_dims, reduction_axes, softmax_axes
@@ -251,8 +252,10 @@ def _of_atom(evaluator: Evaluator, atom: Atom) -> Unmasked:
     def lowered(peak_of: Callable[[Sequence[Value]], Value]) -> tuple[Value, tuple[Term, ...]]:
         masks = [_mask_where_present(evaluator, each) for each in operands]
         peak = peak_of(masks)
-        gaps = (power_of_e((mask - saturated(peak)) * _UNIT) for mask in masks)
-        return peak, tuple(map(operator.mul, rests, gaps))
+        gaps = [(mask - saturated(peak)) * _UNIT for mask in masks]
+        if getattr(atom, "op", "") in ("Min", "ReduceMin"):  # or a rest of 0 would meet infinity
+            gaps = [minimum(gap, largest(gap.dtype)) for gap in gaps]
+        return peak, tuple(map(operator.mul, rests, map(power_of_e, gaps)))
 
     match atom:
         case terms.Group() | terms.Magnitude():
