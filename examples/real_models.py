@@ -57,13 +57,21 @@ def run(model: Path | bytes, feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"]).run(None, feeds)
 
 
+def is_clean(model: Path, feeds: dict[str, np.ndarray]) -> bool:
+    report = onnx_stable.check(model, inputs=feeds)
+    print(
+        "  check finds:", "; ".join(f"{f.title}: {f.breaks}" for f in report.findings) or "nothing"
+    )
+    return report.passed
+
+
 def compare(module: WithHead, tokens: dict[str, Tensor], true: list[Tensor], folder: Path) -> bool:
     """`true` is the head in float64, on the logits that PyTorch computes."""
     feeds = export(module, tokens, folder / "naive.onnx")
     result = onnx_stable.rewrite(folder / "naive.onnx")
     result.save(folder / "stable.onnx")
     print("  rules:", ", ".join(site.rule for site in result.sites))
-    passed = True
+    passed = is_clean(folder / "stable.onnx", feeds)
     outputs = zip(
         run(folder / "naive.onnx", feeds), run(folder / "stable.onnx", feeds), true, strict=True
     )
@@ -85,7 +93,9 @@ def embedder(folder: Path) -> bool:
         onnx_stable.rewrite(source, mode=mode).save(folder / "same.onnx")
         same.append((folder / "same.onnx").read_bytes() == source.read_bytes())
     print("  the same bytes in both modes:", all(same))
-    return all(same)
+    tokenizer = transformers.AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    tokens = tokenizer(PASSAGES, padding=True, return_tensors="np", return_token_type_ids=True)
+    return all(same) and is_clean(source, dict(tokens))
 
 
 def reranker(folder: Path) -> bool:
@@ -171,8 +181,10 @@ def float16_encoder(folder: Path) -> bool:
         errors.append(np.linalg.norm(states - true) / np.linalg.norm(true))
         print(f"  {label}: {overflowed} nodes overflow; error against float32 {errors[-1]:.1e}")
     growth = result.model.ByteSize() / half.ByteSize() - 1
+    result.save(folder / "half.onnx")
+    passed = is_clean(folder / "half.onnx", feeds)
     print(f"  {len(result.sites)} sites; the file grows by {growth:.4%}")
-    return bool(errors[1] < 0.01 < errors[0]) and growth < 0.01
+    return bool(errors[1] < 0.01 < errors[0]) and growth < 0.01 and passed
 
 
 EXAMPLES = {
