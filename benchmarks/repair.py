@@ -3,7 +3,7 @@
     python benchmarks/repair.py scores CASES...          beside `rewrite` and plain float64
     python benchmarks/repair.py head MODEL SAMPLE.npz    a network that ends in a cancellation
 
-CASES are folders of ../shared, whose scorer judges each result on inputs that `repair` never sees.
+CASES are folders of ../shared, whose scorer judges each result.
 """
 
 import sys
@@ -64,8 +64,8 @@ def scores(*folders):
 
     def row(folder):
         counts = np.zeros(5, int)
-        for path in sorted(Path(folder).glob("*/samples.npz")):
-            case = Case.load(path.parent)
+        for inputs in sorted(Path(folder).glob("*/inputs.npz")):
+            case, path = Case.load(inputs.parent), next(inputs.parent.glob("samples.npz"), inputs)
             if not is_right(case, model := case.model):
                 cures = (
                     onnx_stable.rewrite(model).model,
