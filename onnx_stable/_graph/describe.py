@@ -114,8 +114,11 @@ def _number(number: float, value: Value) -> _Piece:
     return _shortest(number, value), _SIGN if number < 0 else _WHOLE
 
 
-def formula(root: Value, opened: Container[Node] = ()) -> str:
-    """Planned nodes and those in `opened` are spelled out; other values go by their names."""
+def formula(root: Value, opened: Container[Node] = (), known: Container[str] | None = None) -> str:
+    """Planned nodes and those in `opened` are spelled out; other values go by their names.
+
+    If `known` is given, no other name is shown.
+    """
     budget = _MOST_OPERATORS
 
     def spell(value: Value, levels: int) -> _Piece:
@@ -123,6 +126,8 @@ def formula(root: Value, opened: Container[Node] = ()) -> str:
         if value.scope and (levels == 0 or value.node not in opened):
             if stored_size(value) == 1 and (number := uniform(value)) is not None:
                 return _number(number, value)
+            if known is not None and value.name not in known:
+                return "...", _WHOLE
             name = str(value.name)  # /layer/Add_output_0 must not read as a quotient
             return name, _WHOLE if name.isidentifier() else _LOGIC
         if value.tensor is not None and (number := uniform(value)) is not None:

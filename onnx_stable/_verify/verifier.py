@@ -304,7 +304,7 @@ class Verifier:
                 tuple(site.occurrence for site in group),
                 next(filter(None, (made_by(s.message) for s in cut.new.region.nodes[::-1])), ""),
                 formula(cut.old.root, cut.old.region),
-                formula(cut.new.root, cut.new.region),
+                formula(cut.new.root, cut.new.region, self._old.names),
                 _drawn(cut.old),
                 _drawn(cut.new),
                 group[0].judgement,

@@ -78,3 +78,8 @@ def test_a_scattered_mean_is_no_minimum():
         y = ScatterElements<reduction = "mean">(x, i, u) }"""
     feeds = {"x": np.float32([3, 7]), "i": np.array([0, 0]), "u": np.float32([1, 5])}
     np.testing.assert_allclose(true_value(parsed(text, opset=29), **feeds), [3, 7])
+
+
+def test_a_verdict_shows_no_name_that_a_rule_made_up():
+    (site,) = onnx_stable.rewrite(model(LOG_SIGMOID), verify=True).verification.sites
+    assert "x" in site.after and "y/" not in site.after
