@@ -98,11 +98,14 @@ def unmasked_value(evaluator: Evaluator, value: Value) -> Value:
 def below_peak(evaluator: Evaluator, term: Term, axes: Axes, by_hand: bool = True) -> Term:
     """The term, less its largest mask along the axes."""
     match term:
-        case Term(factors=(), exponent=((Value(op="Add") as x, 1),)) if mask_of(x).sums == 1:
-            # The common case has a short way: of a score and a mask, the lower is the mask.
+        case Term(factors=(), exponent=((Value(op="Add" | "Sub") as x, 1),)) if (
+            mask_of(x).sums == 1
+        ):
+            # The common case has a short way: what the sum rounded away is added back.
             a, b = map(evaluator.lift, x.inputs)
+            b = -b if x.op == "Sub" else b
             peak = saturated(evaluator.builder.reduce("ReduceMax", a + b, axes))
-            return power_of_e((minimum(a, b) - peak) + maximum(a, b))
+            return power_of_e(((a + b) - peak) + rounding_of_sum(a, b))
     parts = _from_peak(evaluator, term, axes, by_hand)
     return parts.rest * power_of_e(parts.offset(evaluator))
 

@@ -83,3 +83,14 @@ def test_a_scattered_mean_is_no_minimum():
 def test_a_verdict_shows_no_name_that_a_rule_made_up():
     (site,) = onnx_stable.rewrite(model(LOG_SIGMOID), verify=True).verification.sites
     assert "x" in site.after and "y/" not in site.after
+
+
+def test_a_policy_that_subtracts_its_mask_verifies():
+    body = (
+        number("one", 1.0)
+        + number("big", 1e8)
+        + """off = Sub(one, m) a = Mul(x, m)
+        b = Mul(off, big) s = Sub(a, b) p = Softmax(s) y = Log(p)"""
+    )
+    subject = model(body, "float[N, 6] x, float[N, 6] m")
+    assert onnx_stable.rewrite(subject, verify=True).verification.passed
