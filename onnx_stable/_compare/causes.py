@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -40,6 +40,11 @@ def range_cause(value: Value, true: Any) -> Cause | None:
     if sizes.max(initial=0) > form.largest:
         return Cause.OVERFLOW
     return Cause.UNDERFLOW if ((sizes > 0) & (sizes < form.smallest_normal)).any() else None
+
+
+def with_readers(region: Region, unfit: Container[Value]) -> Region:
+    """What reads a value that its type cannot hold is part of the same fault."""
+    return region.downstream(lambda node: any(value in unfit for value in node.operands))
 
 
 def _adds(op: str) -> bool:
@@ -116,12 +121,10 @@ class Diagnosis:
         wrong = self._wrong_side()
         cause = self._cause(self._sides[wrong or Side.ON], true, shown)
         detail = ""
-        if cause in (Cause.OVERFLOW, Cause.UNDERFLOW):  # its readers are part of the same fault
+        if cause in (Cause.OVERFLOW, Cause.UNDERFLOW):
             unfit = {v: None for v in wanted if range_cause(v, true[v]) is cause}
             detail = str((format_of(next(iter(unfit)).dtype) or SINGLE).dtype)
-            self.region = self.region.downstream(
-                lambda node: not unfit.keys().isdisjoint(node.operands)
-            )
+            self.region = with_readers(self.region, unfit)
         region = self.region
         if len(core) == 1 and core.nodes[0].bodies and (inner := self._inside(wrong or Side.ON)):
             region, worst = Region(core.graph, [inner[0]]), inner[1]

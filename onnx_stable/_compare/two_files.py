@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from onnx_stable._compare.alignment import aligned
+from onnx_stable._compare.causes import with_readers
 from onnx_stable._compare.comparison import Comparison, Excerpt, Refused, refusing
 from onnx_stable._compare.departure import Cause, Departure, Side
 from onnx_stable._compare.error import error_of
@@ -61,9 +62,8 @@ class TwoFiles(Comparison):
 
     def _suspect(self) -> Region | None:
         """Where the files' true values first differ."""
-        (ours, theirs), limit = self._sketches, self.judge.limit
-        pairs = ((v, self._pairs[v]) for v in ours if v.step and self._pairs.get(v) in theirs)
-        apart = (name for name, size in ours.errors(theirs, pairs, limit).items() if size > limit)
+        sizes = self._errors(*self._sketches)
+        apart = (name for name, size in sizes.items() if size > self.judge.limit)
         return Region.of(self._graph, map(self._graph.main.values.__getitem__, islice(apart, 1)))
 
     @cached_property
@@ -130,9 +130,8 @@ class TwoFiles(Comparison):
         wrong, detail = max(sizes, key=sizes.__getitem__), ""
         if (self._effect(region, [self._exact_other]) or 0) <= sizes[wrong] / 2:
             cause = self._alone(wrong).diagnosed(parts[wrong].closed()).cause
-            if cause in (Cause.OVERFLOW, Cause.UNDERFLOW):  # its readers are part of the same fault
-                unfit = {*ours.values}
-                ours = ours.downstream(lambda node: not unfit.isdisjoint(node.operands))
+            if cause in (Cause.OVERFLOW, Cause.UNDERFLOW):
+                ours = with_readers(ours, {*ours.values})
         elif coarse := [s for s, part in parts.items() if any(is_quantised(n.op) for n in part)]:
             cause, wrong = Cause.QUANTISATION, coarse[-1]
         else:
@@ -190,7 +189,9 @@ class TwoFiles(Comparison):
         return Excerpt(run, part, self._given(run, part, true), wanted)
 
     def by_depth(self) -> dict[str, float]:
-        ours, theirs = (Sketches.of(run, self._feeds(run)) for run in self.sides.values())
+        return self._errors(*(Sketches.of(run, self._feeds(run)) for run in self.sides.values()))
+
+    def _errors(self, ours: Sketches, theirs: Sketches) -> dict[str, float]:
         pairs = ((v, self._pairs[v]) for v in ours if v.step and self._pairs.get(v) in theirs)
         return ours.errors(theirs, pairs, self.judge.limit)
 
