@@ -323,12 +323,15 @@ class Builder:
 
     # Reductions
 
-    def reduce(self, op: str, x: Value, axes: Axes, keep: bool | Reference = True) -> Value:
+    def reduce(
+        self, op: str, x: Value, axes: Axes, keep: bool | Reference = True, as_written: bool = False
+    ) -> Value:
+        """A maximum of the model's own is `as_written`: a runtime drops a NaN by its position."""
         if axes.listed == ():
             return x
         if axes.onward_from is not None:
             raise Unsupported("the axes of this Softmax depend on a rank that is unknown")
-        if op == "ReduceMax" and not length_along(shape_of(x), axes):
+        if op == "ReduceMax" and not as_written and not length_along(shape_of(x), axes):
             # onnxruntime 1.17 refuses the maximum of no elements, but not their minimum.
             return -self.reduce("ReduceMin", -x, axes, keep)
         attributes: dict[str, Any] = {"keepdims": int(keep) if isinstance(keep, bool) else keep}

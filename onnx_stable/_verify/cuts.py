@@ -158,7 +158,9 @@ class Cutter:
     def _related(self) -> Cut:
         cut = self._closed()
         for _ in range(_RELATION_ROUNDS):
-            if not self._open(self._between(cut, lambda *_: True, _NEAR, _CHEAP)):
+            # A product that the site computes already costs nothing more to look through.
+            through = _CHEAP | {step.op for step in cut.old.region}
+            if not self._open(self._between(cut, lambda *_: True, _NEAR, through)):
                 break
             cut = self._closed()
         return cut

@@ -68,6 +68,20 @@ def share_of(term: Term) -> Sum | Reduced | None:
     return None
 
 
+def raised_share(term: Term) -> tuple[Term, float] | None:
+    """t / sum(t) and n, for a multiple of its nth power."""
+    if len(term.factors) == 1 and not term.exponent and isinstance(term.factors[0][0], Group):
+        candidates = [(term.factors[0][0].inner, term.factors[0][1])]
+    else:
+        totals = ((a, n) for a, n in term.factors if isinstance(a, Reduced) and n < 0)
+        shares = ((total.inner.unit / total.as_term(), -n) for total, n in totals)
+        candidates = [(share, n) for share, n in shares if share**n == term.unit]
+    for share, power in candidates:
+        if share.coefficient == 1 and share.is_nonnegative and isinstance(share_of(share), Reduced):
+            return share, power
+    return None
+
+
 def without_normalisers(term: Term) -> Term:
     """In t / sum(t), a softmax along the same axes need not be divided by its own sum first."""
     total = share_of(term)
@@ -76,8 +90,12 @@ def without_normalisers(term: Term) -> Term:
         return term
     inner = total.inner
     for atom, power in total.inner.factors:
-        if isinstance(atom, Softmax) and atom.axes == total.axes and inner.sole is None:
+        is_along = isinstance(atom, Softmax) and atom.axes == total.axes and inner.sole is None
+        # A power would multiply the logits, and round them, before they are shifted.
+        if isinstance(atom, Softmax) and is_along and abs(power) == 1:
             inner = inner.without(atom) * atom.weights**power
+    if inner.shape != total.inner.shape:  # the exponents have cancelled, and their shape with them
+        return term
     whole = Reduced.term(term.graph, total.op, inner, total.axes, total.keep)
     return inner.unit / whole * term.coefficient
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections.abc import Callable
 from dataclasses import replace
 
-from onnx_stable._build.builder import Builder, builder_of, saturated, where
+from onnx_stable._build.builder import Builder, builder_of, clip, saturated, where
+from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import FLOAT16, FLOAT64, HALVES
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import SELECTING
@@ -40,7 +42,7 @@ from onnx_stable.rewriters.algebra.terms import (
     Term,
     is_nonnegative,
 )
-from onnx_stable.rewriters.algebra.unmasking import below_peak, unmasked
+from onnx_stable.rewriters.algebra.unmasking import below_peak, is_nan_if_all_masked, unmasked
 from onnx_stable.rewriters.forms import elementwise, exponents, gaussian, reductions, scaled
 from onnx_stable.rewriters.forms.products import log_matmul_exp_grad
 from onnx_stable.rewriters.forms.scaled import Scaled
@@ -84,7 +86,8 @@ class Evaluator:
 
     def logits(self, softmax: Softmax) -> Value:
         if mask_in(softmax.weights).is_rounded and softmax.axes.onward_from is None:
-            return self.exponent(below_peak(self, softmax.weights, softmax.axes, softmax.by_hand))
+            was_nan = is_nan_if_all_masked(softmax)
+            return self.exponent(below_peak(self, softmax.weights, softmax.axes, was_nan))
         addends = self.addends(softmax.weights)
         if len(addends) > 1:
             return exponents.sum_below_peak(addends, softmax.axes)
@@ -105,10 +108,18 @@ class Evaluator:
     def scaled(self, term: Term) -> Scaled:
         return scaled_term(self, term)
 
-    def terms_of_share(self, share: Term, total: Reduced) -> Scaled:
-        """t, for t / sum(t), but for a factor that is constant along the sum."""
-        inner = below_peak(self, total.inner, total.axes) if cancels_a_mask(share) else total.inner
-        return scaled_term(self, inner, total.axes)
+    def normalised(
+        self, share: Term, total: Reduced, form: Callable[[Scaled, Axes], Value]
+    ) -> Value:
+        """A form of t / sum(t), given t but for a factor that is constant along the sum."""
+        inner, axes = total.inner, total.axes
+        if not cancels_a_mask(share):
+            return form(scaled_term(self, inner, axes), axes)
+        bare, guarded = (below_peak(self, inner, axes, each) for each in (False, True))
+        result = form(scaled_term(self, bare, axes), axes)
+        # The guard's NaN stays out of the sum: beside a lost term, the others are rightly 0.
+        doubts = (clip(x, 0, 0) for x, weight in (guarded / bare).exponent if weight > 0)
+        return sum(doubts, result)
 
     @memoized
     def value(self, term: Term) -> Value:
@@ -144,7 +155,7 @@ class Evaluator:
     def gradual(self, p: Term) -> Value:
         """A hand-written softmax keeps its subnormal shares, as it had them."""
         if isinstance(p.sole, Softmax) and p.sole.by_hand:
-            return reductions.gradual_softmax(self.logits(p.sole), p.sole.axes)
+            return reductions.gradual_softmax(self.logits(p.sole), p.sole.axes) * p.coefficient
         return self.value(p)
 
     def _weighted_softmax(self, term: Term) -> Value | None:
@@ -187,7 +198,7 @@ class Evaluator:
             case Reduced("ReduceSum" | "ReduceMean" as op, inner, axes, keep):
                 return builder.reduce(op, self.value(inner), axes, keep)
             case MatMul(left, right) if not (left.is_exponential and right.is_exponential):
-                return builder.op("MatMul", self.value(left), self.value(right))
+                return builder.op("MatMul", self.gradual(left), self.gradual(right))
         return None
 
     def _weighted_logistic(self, term: Term) -> Value | None:
@@ -211,10 +222,7 @@ class Evaluator:
         total = share_of(term)
         if not isinstance(total, Reduced):
             return None
-        parts = self.terms_of_share(term, total)
-        if parts.mantissa is None:
-            return reductions.softmax(parts.any_part, total.axes, by_hand=True)
-        return reductions.weighted_softmax(parts.scale_or_zero(), parts.mantissa, total.axes)
+        return self.normalised(term, total, reductions.shares)
 
     def _share_beside_a_sink(self, term: Term) -> Value | None:
         """exp(x) / (sum(exp(x)) + s), for s >= 0: the sum's own terms, times one factor per row."""

@@ -12,6 +12,7 @@ from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import (
     cancels_rounded_scales,
+    raised_share,
     share_of,
 )
 from onnx_stable.rewriters.algebra.masking import cancels_a_mask, may_cancel_in
@@ -40,6 +41,7 @@ from onnx_stable.rewriters.algebra.terms import (
     SoftmaxRest,
     Sum,
     Term,
+    holds_a,
     is_nonnegative,
 )
 from onnx_stable.rewriters.algebra.unmasking import unmasked
@@ -116,14 +118,17 @@ def _log_of_product(evaluator: Evaluator, term: Term) -> Value:
 
 
 def _log_of_power(evaluator: Evaluator, term: Term) -> Value | None:
-    """n log(t), for a t that was raised as a whole."""
+    """n log(t), for a share or for a t that was raised as a whole."""
+    if found := raised_share(term):
+        share, power = found
+        total = share_of(share)
+        assert isinstance(total, Reduced)
+        # A share near 1 then has no rounding that a power, or the logarithm, makes much of.
+        if power != 1 or holds_a(total.inner, Logistic, Normal):
+            return evaluator.normalised(share, total, reductions.log_of_shares) * power
     match term:
-        case Term(factors=((Group(inner), power),), exponent=()) if power != 1:
-            total = share_of(inner) if inner.is_nonnegative and inner.coefficient == 1 else None
-            if isinstance(total, Reduced):  # a share of 1 then has no rounding to multiply
-                levels = scaled.level(evaluator.terms_of_share(inner, total))
-                return reductions.log_softmax(levels, total.axes, by_hand=True) * power
-            return evaluator.log(inner) * power if power % 2 == 1 else None
+        case Term(factors=((Group(inner), power),), exponent=()) if power != 1 and power % 2 == 1:
+            return evaluator.log(inner) * power
     return None
 
 
@@ -240,7 +245,7 @@ def _log_of_reduction(evaluator: Evaluator, atom: Reduced) -> Value | None:
     if atom.op == "ReduceSum":
         return reductions.log_sum_exp(evaluator.log(inner), axes, keep)
     op = "ReduceSum" if atom.op == "ReduceProd" else atom.op
-    return builder.reduce(op, evaluator.log(inner), axes, keep)
+    return builder.reduce(op, evaluator.log(inner), axes, keep, as_written=True)
 
 
 def _weighted_sum(evaluator: Evaluator, atom: Atom | None) -> list[Value] | None:

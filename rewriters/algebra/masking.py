@@ -45,6 +45,7 @@ _PROBABILITIES = (terms.Logistic, terms.Softmax, terms.Normal)
 
 
 class Origin(enum.IntEnum):
+    MIXED = -1  # an added input that a layer has since spread over all its results
     INPUT = 0  # logits that may have come masked
     ADDED = 1  # an input that is added to scores
     CONSTANT = 2
@@ -71,7 +72,9 @@ class Mask(NamedTuple):
         return self._replace(signs=frozenset(-s for s in self.signs)) if factor < 0 else self
 
     def added_to(self) -> Mask:
-        is_kept = self and (self.origin is Origin.CONSTANT or self.sums < _MOST_SUMS)
+        is_kept = self and (
+            self.origin in (Origin.CONSTANT, Origin.MIXED) or self.sums < _MOST_SUMS
+        )
         return self._replace(sums=self.sums + 1) if is_kept else Mask()
 
 
@@ -79,7 +82,7 @@ _NEGATIVE, _BOTH = frozenset([-1]), frozenset([-1, 1])
 
 
 def _either(masks: Iterable[Mask]) -> Mask:
-    signs, origins, sums, logged = zip(Mask(), *masks, strict=True)
+    signs, origins, sums, logged = zip(*([*filter(None, masks)] or [Mask()]), strict=True)
     return Mask(frozenset().union(*signs), max(origins), max(sums), any(logged))
 
 
@@ -136,7 +139,7 @@ def mask_of(value: Value) -> Mask:
 
 def _of_sum(value: Value) -> Mask:
     mask = _either(masks_of_operands(value))
-    if not mask or mask.is_likely or mask.is_logged or value.op in REDUCING:
+    if not mask or mask.origin is not Origin.INPUT or mask.is_logged or value.op in REDUCING:
         return mask.added_to()
     cores = [multiple(each).core for each in value.inputs]
     if any(map(is_fixed, cores)):  # a bias, or the 1 of 1 - m
@@ -157,7 +160,8 @@ def _of_multiple(op: str, x: Value, factor: Value) -> Mask:
     """The product of two inputs is no mask, and nor is what a layer makes of them."""
     mask = mask_of(x)
     if op == "MatMul" and mask.origin < (Origin.ADDED if mask.is_logged else Origin.CONSTANT):
-        return Mask()
+        is_mixed = mask and mask.origin is not Origin.INPUT
+        return mask._replace(signs=_BOTH, origin=Origin.MIXED) if is_mixed else Mask()
     if not mask or not (number := uniform(factor) or mask.is_likely or mask.is_logged):
         return Mask()
     if is_fixed(factor) and mask_of(factor) and not mask.is_logged:
@@ -204,7 +208,7 @@ def cancels_a_mask(term: Term) -> bool:
     if len(term.factors) + len(term.exponent) < 2 or not are_opposed(_masks_of_factors(term)):
         return False
     mask = mask_in(term)
-    if mask.is_rounded or mask.is_logged:
+    if mask.is_rounded or mask.is_logged or mask.origin is Origin.MIXED:
         return True
     return count_of_roundings(term) > 1 and (mask.is_likely or _is_separable(term))
 

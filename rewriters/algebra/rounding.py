@@ -4,11 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.safeguards import results_of
 from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dtypes import HALVES
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import BROADCASTING, COMPARING, REDUCING, SAME_SHAPE, SELECTING
+from onnx_stable._graph.operators import (
+    BROADCASTING,
+    COMPARING,
+    PRODUCTS,
+    REDUCING,
+    SAME_SHAPE,
+    SELECTING,
+)
 from onnx_stable._graph.values import Node, Value
 from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.reach import reach
@@ -32,12 +40,19 @@ def is_coarse(value: Value) -> bool:
 
 
 def is_magnified(value: Value) -> bool:
-    """Does a root, a logarithm or a division further on make much of even a subnormal value?"""
+    """Can a root, a logarithm, a division or a factor make much of even a subnormal value?"""
 
     def magnifies(node: Node, x: Value) -> bool:
         is_root = node.op == "Pow" and (uniform(node.inputs[1]) or 0) < 1
         is_divisor = node.op == "Div" and node.inputs[1] is x
-        return is_root or is_divisor or node.op in ("Log", "Reciprocal", "Sqrt")
+        return is_root or is_divisor or node.op in ("Log", "Reciprocal", "Sqrt") or lifts(node, x)
+
+    def lifts(node: Node, x: Value) -> bool:
+        """Half precision holds neither so small a value nor a factor that would show it."""
+        if x.dtype in HALVES or not (node.op in PRODUCTS or node.op in ("Div", "Mul")):
+            return False
+        factors = (facts(each) for each in node.inputs[:2] if each is not x)
+        return any((each.reciprocal() if node.op == "Div" else each).size > 2 for each in factors)
 
     found = results_of(value, _KEEPING_ERROR, _MOST_VISITED)
     return any(magnifies(node, each) for each in found for node in each.readers)

@@ -157,7 +157,7 @@ def _scaled_atom(evaluator: Evaluator, atom: Atom) -> Scaled:
                 return Scaled(None, where(value.inputs[0], evaluator.constant(0), -math.inf))
             return Scaled(evaluator.factor(value), None)
         case Far(value):
-            return wide.scaled_result(value, evaluator.dtype)
+            return wide.scaled_result(value, evaluator.factor(value.inputs[0]))
         case Carried():
             return _carried(evaluator, atom)
         case Normal(growth) | NormalRatio(growth):

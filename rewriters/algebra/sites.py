@@ -69,7 +69,7 @@ def stable_value(root: Value, term: Term) -> Value:
     evaluator = evaluator_for(root, term, exact_scales=subtracts_rounded_terms(term))
     term = _checked(root, term)
     if isinstance(term.sole, Softmax) and is_magnified(root):
-        return evaluator.gradual(term.unit) * term.coefficient
+        return evaluator.gradual(term)
     return evaluator.value(term)
 
 

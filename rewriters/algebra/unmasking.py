@@ -95,8 +95,8 @@ def unmasked_value(evaluator: Evaluator, value: Value) -> Value:
     return evaluator.exponent(parts.rest) + parts.offset(evaluator)
 
 
-def below_peak(evaluator: Evaluator, term: Term, axes: Axes, by_hand: bool = True) -> Term:
-    """The term, less its largest mask along the axes."""
+def below_peak(evaluator: Evaluator, term: Term, axes: Axes, is_guarded: bool = True) -> Term:
+    """The term, less its largest mask along the axes. If guarded, NaN where that cancels badly."""
     match term:
         case Term(factors=(), exponent=((Value(op="Add" | "Sub") as x, 1),)) if (
             mask_of(x).sums == 1
@@ -106,21 +106,24 @@ def below_peak(evaluator: Evaluator, term: Term, axes: Axes, by_hand: bool = Tru
             b = -b if x.op == "Sub" else b
             peak = saturated(evaluator.builder.reduce("ReduceMax", a + b, axes))
             return power_of_e(((a + b) - peak) + rounding_of_sum(a, b))
-    parts = _from_peak(evaluator, term, axes, by_hand)
+    parts = _from_peak(evaluator, term, axes, is_guarded)
     return parts.rest * power_of_e(parts.offset(evaluator))
 
 
-def _from_peak(evaluator: Evaluator, term: Term, axes: Axes, by_hand: bool) -> Unmasked:
+def is_nan_if_all_masked(softmax: terms.Softmax) -> bool:
+    return softmax.by_hand or mask_in(softmax.weights).is_logged
+
+
+def _from_peak(evaluator: Evaluator, term: Term, axes: Axes, is_guarded: bool) -> Unmasked:
     parts = unmasked(evaluator, term)
-    was_nan = by_hand or mask_in(term).is_logged  # where all are masked
     mask = _mask_where_present(evaluator, parts)
     peak = saturated(evaluator.builder.reduce("ReduceMax", mask, axes))
-    gap = parts._replace(masks=((mask, 1), (peak, -1))).total(evaluator, is_guarded=was_nan)
+    gap = parts._replace(masks=((mask, 1), (peak, -1))).total(evaluator, is_guarded=is_guarded)
     return parts._replace(masks=((gap, 1),))
 
 
-def _split(evaluator: Evaluator, x: Value, *, is_rounded: bool) -> Unmasked:
-    ordinary = evaluator.builder.keep_where(abs(x) < LEAST_MASK, x)
+def _split(x: Value, *, is_rounded: bool) -> Unmasked:
+    ordinary = where(abs(x) > LEAST_MASK, 0, x)  # a NaN stays in it, as a mask may be dropped
     return Unmasked(power_of_e(ordinary), (((x - ordinary) * (1 / _UNIT), 1),), is_rounded)
 
 
@@ -128,7 +131,7 @@ def _split(evaluator: Evaluator, x: Value, *, is_rounded: bool) -> Unmasked:
 def _of_exponent(evaluator: Evaluator, value: Value) -> Unmasked:
     """Of exp(value), with one exponent for the rest."""
     if mask_of(value) and as_log_of_increment(value):  # its own fix keeps more digits
-        return _split(evaluator, evaluator.lift(value), is_rounded=True)
+        return _split(evaluator.lift(value), is_rounded=True)
     return _of_operands(evaluator, value)
 
 
@@ -136,6 +139,8 @@ def _of_operands(evaluator: Evaluator, value: Value) -> Unmasked:
     mask = mask_of(value)
     if not mask:
         return Unmasked(power_of_e(value))
+    if mask.origin is Origin.MIXED and not mask.is_logged:  # taking it out would double the layer
+        return _split(evaluator.lift(value), is_rounded=True)
     parts = None
     if mask.sums and (term := _exponential_of(value)):
         parts = unmasked(evaluator, term)
@@ -153,7 +158,7 @@ def _of_operands(evaluator: Evaluator, value: Value) -> Unmasked:
             lost = rounding_of_sum(*sizes) * _UNIT  # as of -1e4 beside -1e9
             rest = power_of_e(evaluator.exponent(rest) + lost)
         return Unmasked(rest, ((parts.total(evaluator, is_guarded=False), 1),))
-    return _split(evaluator, evaluator.lift(value), is_rounded=mask.sums > 0)
+    return _split(evaluator.lift(value), is_rounded=mask.sums > 0)
 
 
 def _log_of_rest(evaluator: Evaluator, parts: Unmasked) -> Value:
@@ -285,8 +290,8 @@ def _of_atom(evaluator: Evaluator, atom: Atom) -> Unmasked:
             of_masks = op if op == "ReduceMin" else "ReduceMax"
             peak, (inner,) = lowered(lambda masks: builder.reduce(of_masks, masks[0], axes))
             return result(terms.Reduced, builder.drop_axes(peak, axes, keep), op, inner, axes, keep)
-        case terms.Softmax(weights, axes, by_hand) if axes.onward_from is None:
-            parts = _from_peak(evaluator, weights, axes, by_hand)
+        case terms.Softmax(weights, axes) if axes.onward_from is None:
+            parts = _from_peak(evaluator, weights, axes, is_nan_if_all_masked(atom))
             ordinary = evaluator.exponent(parts.rest)
             logits = ordinary + parts.offset(evaluator)
             peak = saturated(builder.reduce("ReduceMax", logits, axes))
@@ -300,5 +305,5 @@ def _of_atom(evaluator: Evaluator, atom: Atom) -> Unmasked:
             mask = where(is_far, first.total(evaluator), 0)
             return result(terms.Choice, mask, is_far, (first.rest, sigmoid))
     whole = evaluator.scaled(atom.as_term())
-    parts = _split(evaluator, whole.scale_or_zero(), is_rounded=True)
+    parts = _split(whole.scale_or_zero(), is_rounded=True)
     return parts._replace(rest=parts.rest * plain(whole.mantissa_or_one()))

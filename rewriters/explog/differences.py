@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnx_stable._analysis.idioms import as_log_of_increment
 from onnx_stable._build.builder import builder_of, clip, where
 from onnx_stable._graph import ports
-from onnx_stable._graph.dtypes import FLOAT16
+from onnx_stable._graph.dtypes import FLOAT16, is_float
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import COMPARING, EXPONENTIAL, NORMS, PRODUCTS
 from onnx_stable._graph.shapes import softmax_axes
@@ -132,8 +132,12 @@ def _mirrored_formula(root: Value) -> list[Value]:
     cancels = _divides_out_a_difference if root.op == "MatMul" else is_mirrored
     starts = [root] if cancels(root) else []
     parts = walk(starts, lambda value: () if value.op in EXPONENTIAL else value.inputs, _MOST_HELD)
-    # A site after it would round to float16 what the CPU provider had kept in float32.
-    parts += downstream(starts, lambda value: value.dtype == FLOAT16, _MOST_HELD)
+    # A site after it would round to float16 what the CPU provider had kept in float32, or make
+    # a plausible number of a difference that is still wrong.
+    is_inexact = root.dtype == FLOAT16 or (
+        is_float(root) and any(map(is_coarse, starts and root.inputs))
+    )
+    parts += downstream(starts, lambda v: v.dtype == FLOAT16 or is_inexact, _MOST_HELD)
     # Nor may the exact form of a probability meet the one that is held.
     return parts + downstream(filter(is_coarse, parts), is_read_through, _MOST_HELD)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from onnx_stable._analysis.idioms import without_casts
+from onnx_stable._analysis.idioms import as_log_of_increment, without_casts
 from onnx_stable._build.builder import builder_of
 from onnx_stable._graph import dims
 from onnx_stable._graph.constants import uniform
@@ -154,6 +154,8 @@ def _log_of_normaliser(root: Value) -> _Site | None:
             continue
         is_named = isinstance(term.sole, terms.Logistic | terms.Softmax)
         is_share = above and term.is_nonnegative and isinstance(share_of(term), terms.Sum)
+        if as_log_of_increment(root) and not (is_share or is_named):
+            return None  # its own rule keeps the digits of a small increment
         if is_share or (is_large and (is_named or _has_a_total(total))):
             return _Site(root, term, sign, total)
     return None

@@ -8,6 +8,7 @@ from onnx_stable._build.builder import (
     builder_of,
     clip,
     exp,
+    floor,
     log,
     minimum,
     saturated,
@@ -21,6 +22,7 @@ from onnx_stable._graph.formats import largest, smallest_normal
 from onnx_stable._graph.shapes import shape_of
 from onnx_stable._graph.values import Reference, Value
 from onnx_stable.rewriters.forms import scaled
+from onnx_stable.rewriters.forms.elementwise import log1p
 from onnx_stable.rewriters.forms.scaled import Scaled
 
 _ROOM = 2.0**15  # for a sum of the largest numbers; float16 holds it too
@@ -49,6 +51,18 @@ def log_softmax(x: Value, axes: Axes, *, by_hand: bool) -> Value:
     if is_only_way and not by_hand and (result := builder.normalize("LogSoftmax", x, axes)):
         return labelled("LogSoftmax", result, x)
     return fused("LogSoftmax", _log_softmax, x, axes=axes)[0]
+
+
+def log_of_shares(terms: Scaled, axes: Axes) -> Value:
+    """log(t / sum(t)). With the largest term out of the sum, a result near 0 keeps its digits."""
+    builder = builder_of(terms.any_part)
+    shift = scaled.shift_for(builder.reduce("ReduceMax", scaled.level(terms), axes), 0)
+    below = _below_maximum(
+        scaled.level(Scaled(terms.mantissa, terms.scale_or_zero() - shift)), axes
+    )
+    wins = floor(minimum(exp(below), 1))
+    others, ties = (builder.reduce("ReduceSum", each, axes) for each in (exp(below) - wins, wins))
+    return below - log1p(others + (ties - 1))
 
 
 def softmax(x: Value, axes: Axes, *, by_hand: bool) -> Value:
@@ -85,6 +99,13 @@ def _weighted_softmax(x: Value, weights: Value, across: Axes) -> Value:
 def weighted_softmax(x: Value, weights: Value, axes: Axes) -> Value:
     """weights * exp(x), over its sum along the axes."""
     return fused("WeightedSoftmax", _weighted_softmax, x, weights, across=axes)[0]
+
+
+def shares(terms: Scaled, axes: Axes) -> Value:
+    """t / sum(t)"""
+    if terms.mantissa is None:
+        return softmax(terms.any_part, axes, by_hand=True)
+    return weighted_softmax(terms.scale_or_zero(), terms.mantissa, axes)
 
 
 def _log_sum_exp(x: Value, axes: Axes, keep: bool | Reference) -> Value:

@@ -174,5 +174,5 @@ def shares(logits: Value, axes: Axes, *, exact: bool = False) -> tuple[Scaled, V
 def total(x: Scaled, axes: Axes, keep: bool | Reference, op: str = "ReduceSum") -> Scaled:
     builder = builder_of(x.any_part)
     terms, shift = shifted(x, axes, op if op == "ReduceMin" else "ReduceMax")
-    mantissa = builder.reduce(op, terms, axes, keep)
+    mantissa = builder.reduce(op, terms, axes, keep, as_written=True)
     return Scaled(mantissa, builder.drop_axes(shift, axes, keep), tame=True)

@@ -18,12 +18,10 @@ from onnx_stable.rewriters.forms.scaled import Scaled
 _LARGEST_LIFT = 4.0  # of an entry, as a logarithm
 
 
-def scaled_result(value: Value, dtype: int) -> Scaled:
-    """Of a ReduceProd, Pow or Det."""
-    builder = builder_of(value)
-    count = 2 if value.op == "Pow" else 1
-    operands = [builder.cast(each, dtype) for each in value.inputs[:count]]
-    x, *rest = *operands, *value.inputs[count:]
+def scaled_result(value: Value, x: Value) -> Scaled:
+    """Of a ReduceProd, Pow or Det, whose first operand is x in the working type."""
+    builder, dtype = builder_of(value), x.dtype
+    rest = [builder.cast(each, dtype) if value.op == "Pow" else each for each in value.inputs[1:]]
     naive = builder.repeat(value, [x, *rest])
     if value.op == "Det":
         factors = _row_factors(x, naive)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Container
 
 from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.idioms import is_scalar_setting, without_casts
-from onnx_stable._analysis.safeguards import is_safeguarded
+from onnx_stable._analysis.safeguards import is_safeguarded, readers_of
 from onnx_stable._graph.constants import is_fixed, split_constant, uniform
 from onnx_stable._graph.dtypes import FLOAT16, FLOAT32, HALVES
 from onnx_stable._graph.memo import memoized
@@ -145,6 +145,9 @@ def _wide_operand(value: Value) -> Value:
         return _wide(value)
     if value.op in CASTING and value.dtype == FLOAT32 and _is_half(value.inputs[0]):
         return _wide_operand(value.inputs[0])
+    # In x * x - x * y, the two cancel only if both are rounded or neither is.
+    if value.op == "Mul" and _is_half(value) and _meets_squares(value):
+        return recomputed(value, _wide_factor)
     if value.op == "Mul" and _is_half(value) and split_constant(value):
         return recomputed(value, lifted)
     # x - mean(x) overflows and cancels too, so it joins the region.
@@ -153,6 +156,19 @@ def _wide_operand(value: Value) -> Value:
     if value.op in VIEWS and _is_half(value) and moments.is_centred(multiple(value).core):
         return recomputed(value, _wide_operand)
     return lifted(value)
+
+
+def _meets_squares(product: Value) -> bool:
+    return any(
+        any(map(_SQUARES.holds, each.inputs))
+        if each.op in ("Add", "Sub", "Sum")
+        else each.op == "Mul" and split_constant(each) and _meets_squares(each)
+        for each in readers_of(product)
+    )
+
+
+def _wide_factor(value: Value) -> Value:
+    return recomputed(value, _wide_operand) if value.op == "Transpose" else _wide_operand(value)
 
 
 def _wide_mean(mean: Value) -> Value:

@@ -146,3 +146,16 @@ def test_the_legal_actions_of_a_policy_do_not_depend_on_the_others(mode):
     model = sketch(lambda x, w: normalised(softmax(x @ np.eye(4)) * w), shape=(1, 4))
     feeds = {"x": np.array([[3e5, 0.3, 0.7, -1.1]], F32), "w": np.array([[0, 1, 1, 1]], F32)}
     assert_cured(model, [feeds], mode)
+
+
+@pytest.mark.parametrize("name", ["ratio", "log ratio", "contrastive decoding", "slots"])
+def test_an_input_mask_that_a_layer_has_mixed_in_leaves_nan(name, mode):
+    def form(a, b):
+        return CANCELLED[name](a @ np.eye(4), b @ np.eye(4))
+
+    model, fixed = (given := masked(form, SPELLINGS["input"])), rewritten(given, mode).model
+    for feeds in samples():
+        (want,), (before,), (got,) = truth(model, feeds), run(model, feeds), run(fixed, feeds)
+        is_changed = ~np.isclose(got, before, equal_nan=True)
+        assert (is_right(got, want, atol=5e-6) | np.isnan(got))[is_changed].all()
+        assert is_right(got, want, atol=5e-6)[is_right(before, want, atol=5e-6)].all()

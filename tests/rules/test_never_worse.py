@@ -2,7 +2,15 @@
 
 import numpy as np
 import pytest
-from harness import assert_all_right, assert_fixed, is_right, rewritten, run, session
+from harness import (
+    assert_all_right,
+    assert_fixed,
+    is_right,
+    rewritten,
+    run,
+    run_node_by_node,
+    session,
+)
 from sketch import F16, F32, exp, log, op, sigmoid, sketch, softmax
 from truth import truth
 
@@ -330,3 +338,34 @@ def test_beside_an_infinite_weight_the_other_shares_stay_zero(mode):
     model = sketch(lambda x, w: normalised(exp(x) * w), shape=ROW)
     feeds = {"x": np.array([[-90, 80, 0, 1]], F32), "w": np.array([[np.inf, 1, 2, 0]], F32)}
     np.testing.assert_array_equal(run(rewritten(model, mode).model, feeds), run(model, feeds))
+
+
+@pytest.mark.parametrize(
+    "use", [lambda p, w: p * w, lambda p, w: p @ w.T, lambda p, w: p / (1 / w)]
+)
+def test_a_large_factor_still_lifts_a_subnormal_share(use, mode):
+    model = sketch(lambda x, w: use(exp(x) / exp(x).sum(), w), shape=ROW)
+    feeds = {"x": np.array([[9, -79.5, -80, 0]], F32), "w": np.array([[0, 1e37, 1e37, 0]], F32)}
+    assert_kept(model, feeds, mode)
+
+
+@pytest.mark.parametrize("power", [2, 5])
+def test_a_sharpened_softmax_keeps_its_shift(power, mode):
+    def share(x):
+        return (p := softmax(x) ** power) / p.sum()
+
+    high = {"x": np.array([[10000.293, 10001.189, 9998.1, 9999]], F32)}
+    assert_kept(sketch(lambda x: log(share(x)), shape=ROW), high, mode, atol=5e-6)
+    assert_kept(sketch(share, shape=ROW), {"x": np.array([[2.8e38, 2e38, 0, 1]], F32)}, mode)
+
+
+@pytest.mark.parametrize("product", [lambda x, y: x * y * 2, lambda x, y: 2 * x * y])
+def test_float16_squares_still_cancel_a_product(product, mode):
+    model = sketch(lambda x, y: op.Sqrt(x * x - product(x, y) + y * y), F16, shape=ROW)
+    (got,) = run_node_by_node(rewritten(model, mode).model, dict.fromkeys("xy", F16(WEIGHTS)))
+    assert not got.any()
+
+
+def test_the_logarithm_of_a_winning_share_keeps_its_digits(mode):
+    model = sketch(lambda x, y: log((t := (1 - sigmoid(x)) * softmax(y)) / t.sum()), shape=ROW)
+    assert_fixed(model, {"x": np.array([[20, 35, 37, 39]], F32), "y": WEIGHTS}, mode, atol=0)
