@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from onnx_stable._build.builder import builder_of, exp, log, maximum, minimum, where
@@ -109,7 +110,7 @@ def _log_of_product(evaluator: Evaluator, term: Term) -> Value:
     parts = Scaled(None, None) if rest == Term(builder.graph) else scaled_term(evaluator, rest)
     if len(rest.factors) > 1 and parts.scale:
         parts = scaled.tamed(parts)  # or a large log(m) would cancel against the scale
-    addends = [each for each in (parts.scale, *_paired(evaluator, term, split)) if each]
+    addends = [each for each in (parts.scale, *split.values()) if each]
     scale = add_all(*addends)
     if scale and len(addends) > 1 and cancels_rounded_scales(term):
         scale = exponents.unless_cancelled(scale, addends)
@@ -152,14 +153,6 @@ def _factored(total: Sum) -> Term:
         exponent=tuple(part for part in first.exponent if all(part in t.exponent for t in others)),
     )
     return common * Sum.term(total.graph, tuple(each / common for each in total.terms))
-
-
-def _paired(evaluator: Evaluator, term: Term, logs: dict[Atom, Value]) -> list[Value]:
-    """The factors' logarithms, with those of two sigmoids as one."""
-    pair = [atom for atom in logs if isinstance(atom, Logistic) and term.power_of(atom) == 1]
-    if len(pair) != 2 or len(term.factors) != 2 or term.exponent:
-        return list(logs.values())
-    return [elementwise.log_of_two_sigmoids(*(evaluator.exponent(each.odds) for each in pair))]
 
 
 def _odds_of_share(term: Term) -> tuple[Term, float] | None:
@@ -254,4 +247,8 @@ def _weighted_sum(evaluator: Evaluator, atom: Atom | None) -> list[Value] | None
     terms = scaled_term(evaluator, atom.inner)
     if not terms.scale or not terms.mantissa:
         return None
+    mantissas = [scaled_term(evaluator, each.as_term()).mantissa for each, _ in atom.inner.factors]
+    if sum(map(bool, mantissas)) > 1 and not has_fused_ops(atom):  # so each was made ordinary
+        total = scaled.total(replace(terms, tame=True), atom.axes, atom.keep)
+        return [scaled.level(total), evaluator.builder.op("Sign", total.any_part)]
     return reductions.weighted_log_sum_exp(terms.scale, terms.mantissa, atom.axes, atom.keep)

@@ -294,7 +294,7 @@ RULES = (
             *_log_of(lambda site: _is_sigmoid(site, subtracted=False)),
             barrier_after("Sigmoid"),
         ),
-        forms=("LogSigmoid", "LogSigmoidProduct"),
+        forms=("LogSigmoid",),
     ),
     Rule(
         "log-one-minus-sigmoid",
@@ -303,7 +303,7 @@ RULES = (
         fixes=Example("Log(1 - Sigmoid(x))", x=[20]),
         leaves="Log(1.5 - Sigmoid(x))",
         finders=_log_of(lambda site: _is_sigmoid(site, subtracted=True)),
-        forms=("LogSigmoid", "LogSigmoidProduct"),
+        forms=("LogSigmoid",),
     ),
     Rule(
         "log-softmax",

@@ -52,13 +52,14 @@ def _one_plus(x: Value) -> Value:
 
 
 def _log1p_of_fraction(e: Value) -> Value:
-    """log(1 + e) for e in [0, 3]: the second term is what rounding 1 + e dropped.
-
-    Dividing it by u would be exact, but costs a pass and gains less than one rounding error.
-    """
+    """log(1 + e) for e in [0, 1]."""
+    if e.dtype != FLOAT64:  # a minimax fit within 2.1e-8; a Log alone takes as long as all of it
+        inner = (e + 5.10442963) - 1.53171286 / (e + 1.87189789)
+        return e / (1 + e * (0.251545499 + 1.06491041 / inner))
+    # The second term is what rounding 1 + e dropped.
     u = _one_plus(e)
     corrected = log(u) + (e - (u - 1))
-    if e.dtype != FLOAT64 or not builder_of(e).has("Where"):
+    if not builder_of(e).has("Where"):
         return corrected
     # OpenCV rounds the argument of a float64 Log to float32, which would drop a small e.
     return near_zero(e, _WIDE_LOG1P_EDGE, lambda e: _log1p_series(e, 5), corrected)
@@ -77,15 +78,6 @@ def _log_sigmoid(x: Value) -> Value:
 
 def log_sigmoid(x: Value) -> Value:
     return fused("LogSigmoid", _log_sigmoid, x)[0]
-
-
-def log_of_two_sigmoids(a: Value, b: Value) -> Value:
-    """log(sigmoid(a) * sigmoid(b)) with one Log, which costs as much as ten other nodes."""
-    if has_fused_ops(a):
-        return log_sigmoid(a) + log_sigmoid(b)
-    first, second = exp(-abs(a)), exp(-abs(b))
-    both = _log1p_of_fraction(first + (second + first * second))
-    return labelled("LogSigmoidProduct", (minimum(a, 0) + minimum(b, 0)) - both, a, b)
 
 
 def _softplus(x: Value) -> Value:

@@ -15,7 +15,7 @@ from onnx_stable._build.builder import (
     where,
     without_zero,
 )
-from onnx_stable._build.fused import fused, has_fused_ops, labelled
+from onnx_stable._build.fused import fused, labelled
 from onnx_stable._graph.dims import Axes, broadcast, reduced
 from onnx_stable._graph.dtypes import FLOAT64
 from onnx_stable._graph.formats import largest, smallest_normal
@@ -76,8 +76,6 @@ def softmax(x: Value, axes: Axes, *, by_hand: bool) -> Value:
 def gradual_softmax(x: Value, axes: Axes) -> Value:
     """Without the operator, which flushes a subnormal share that a large factor could lift."""
     builder = builder_of(x)
-    if has_fused_ops(x) and axes.listed:
-        return weighted_softmax(x, builder.constant(1, x.dtype), axes)
     terms = exp(_below_maximum(x, axes))
     return labelled("Softmax", terms / builder.reduce("ReduceSum", terms, axes), x)
 

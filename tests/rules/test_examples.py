@@ -70,7 +70,7 @@ def test_a_disabled_form_is_not_emitted_inside_another_site(name, formula, mode)
 @pytest.mark.parametrize(
     ("formula", "most_nodes"),
     [
-        ("Log(Sigmoid(x))", 12),
+        ("Log(Sigmoid(x))", 14),
         ("Log(1 - Exp(x))", 40),
         ("Log(1 + Erf(x))", 60),
         ("Log(Erf(x + 1) - Erf(x))", 150),
