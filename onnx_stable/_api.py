@@ -7,12 +7,10 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from onnx import ModelProto
-
 from onnx_stable import _engine, _files, _report
 from onnx_stable._engine.choice import Choice
 from onnx_stable._errors import InputError
-from onnx_stable._files.samples import require_apart
+from onnx_stable._files.product import Product
 from onnx_stable._files.saving import Saved
 from onnx_stable._files.source import ModelLike, Source
 from onnx_stable._report import sections
@@ -28,10 +26,11 @@ if TYPE_CHECKING:  # the judges are imported on use: a plain rewrite needs neith
     from onnx_stable._verify.verification import Verification
 
 
-class Result:
+class Result(Product):
     """What `rewrite` made of a model.
 
     Attributes:
+        model: The rewritten model.
         sites: The subgraphs that were replaced.
         skipped: The naive subgraphs that were left alone, each with its reason.
         warnings: Doubts about the model as a whole.
@@ -50,49 +49,16 @@ class Result:
         self.sites, self.skipped = outcome.sites, outcome.skipped
         self.warnings = [*source.warnings, *outcome.warnings]
         self.verification = verification
-        self._source, self._sample_files, self._is_whole = source, sample_files, is_whole
+        self._source, self._samples, self._is_whole = source, sample_files, is_whole
         # What is left without the sites that fail need not be right, but it is no worse.
         self._is_writable = verification is None or verification.passed or is_sifted
-        self._model: ModelProto | None = None
 
     def __repr__(self) -> str:
         return f"<Result: {len(self.sites)} rewritten, {len(self.skipped)} left alone>"
 
     @property
-    def model(self) -> ModelProto:
-        """The rewritten model. If it came from a file, its weights are read on first use."""
-        if self._model is None:
-            loaded = self._source.load()
-            shared = self._source.path is not None and loaded is self._source.model
-            self._model = copy.deepcopy(loaded) if shared else loaded
-        return self._model
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model and any data files, completely or not at all.
-
-        The path may be the original's. Weights are copied from file to file, and changes made to
-        `model` are kept. A result that failed its verification raises InputError instead.
-        """
-        self._write(path)
-
-    def _write(self, path: str | os.PathLike[str]) -> Saved:
-        if not self._is_writable:
-            raise InputError(f"the rewrite failed verification, so {path} was not written")
-        require_apart(path, self._sample_files, "the output")
-        source = self._source
-        if self._model is not None and source.path is not None and self._model_differs():
-            return _files.save(Source(self._model), path)
-        saved = _files.save(source, path)
-        self.warnings += [warning for warning in saved.warnings if warning not in self.warnings]
-        if source.blob and source.blob.content is None and not source.blob.is_at(source.blob.path):
-            self._source = _files.open_model(path)  # it replaced the file that held the weights
-        return saved
-
-    def _model_differs(self) -> bool:
-        try:
-            return self._model != self._source.load()
-        except InputError:  # the files have changed, so only the model in memory is left
-            return True
+    def _refusal(self) -> str | None:
+        return None if self._is_writable else "the rewrite failed verification"
 
 
 def rewrite(
@@ -152,7 +118,7 @@ def rewrite(
             ) from None
         source = original.edited(outcome.model)
         if source.model is model:  # so that editing the result cannot edit the argument
-            source = Source(copy.deepcopy(original.model))
+            source = original.edited(copy.deepcopy(original.model))
         return source, outcome
 
     source, outcome = attempt(choice)
@@ -172,7 +138,7 @@ def rewrite(
     )
 
 
-def source_of(result: Result | Repaired) -> Source:
+def source_of(result: Product) -> Source:
     return result._source
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +12,11 @@ from onnx_stable._analysis.idioms import clip_limits, extreme_of, is_at_least, s
 from onnx_stable._graph.constants import stored, stored_size, uniform
 from onnx_stable._graph.dims import Axes, Shape
 from onnx_stable._graph.dtypes import BOOL, FLOATS
+from onnx_stable._graph.graph import Graph
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import CASTING, OPS, SELECTING
 from onnx_stable._graph.shapes import reduction_axes, shape_of
-from onnx_stable._graph.values import Value
+from onnx_stable._graph.values import Address, Value
 
 INF = math.inf
 ASSUMED_LENGTH = 2**15  # of a sum whose length the model leaves open; only guesses use it
@@ -96,7 +97,7 @@ def facts(value: Value) -> Facts:
         return _of_constant(value)
     if value.dtype not in FLOATS:  # integers wrap around
         return ANYTHING
-    if op in SELECTING or op in CASTING:
+    if op in SELECTING or op in CASTING or op == "Identity":
         return facts(inputs[0])
     if op in _OF_ONE:
         return _OF_ONE[op](facts(inputs[0]))
@@ -142,6 +143,33 @@ def scanned(value: Value) -> Facts:
     with np.errstate(invalid="ignore"):
         low, high = float(array.min()), float(array.max())
     return ANYTHING if math.isnan(low) else Facts(low, high)
+
+
+def assuming(whole: Graph, bounds: Mapping[str, tuple[float, float]]) -> dict[Address, Facts]:
+    """What follows for other values if these, of the main graph, lie in these ranges."""
+    found: dict[Address, Facts] = {}
+    graph = Graph(whole.model, whole.read_tensor)  # its facts hold only within the ranges
+    for value in graph.values.values():
+        if value.scope is graph.main and value.name in bounds:
+            graph.memo.assume(facts, value, Facts(*bounds[value.name]))
+        elif not any(operand.address in found for operand in value.operands):
+            continue
+        elif value.op in ("MatMul", "Gemm"):  # only here is it worth reading the weights
+            graph.memo.assume(facts, value, _of_linear_layer(value))
+        if facts(value) != ANYTHING:
+            found[value.address] = facts(value)
+    return found
+
+
+def _of_linear_layer(value: Value) -> Facts:
+    x, weights, *bias = (each for each in value.inputs if each.name)
+    matrix = stored(weights)
+    if matrix is None or matrix.ndim != 2 or not np.isfinite(matrix).all():
+        return ANYTHING
+    sums = np.abs(matrix).sum(int(value.attribute("transB", 0)), dtype=np.float64)
+    gain = float(sums.max(initial=0)) * value.attribute("alpha", 1.0)
+    product = facts(x).times(Facts(-gain, gain))
+    return product.plus(facts(bias[0]).scaled(value.attribute("beta", 1.0))) if bias else product
 
 
 def length_along(shape: Shape, axes: Axes) -> int | None:

@@ -9,10 +9,27 @@ from onnx_stable._graph.constants import split_constant, uniform
 from onnx_stable._graph.dims import Axes, reduced
 from onnx_stable._graph.dtypes import BOOL, FLOATS
 from onnx_stable._graph.formats import largest
-from onnx_stable._graph.operators import CASTING, RESHAPING
+from onnx_stable._graph.operators import ARITHMETIC, CASTING, CONTRACTIONS, RESHAPING
 from onnx_stable._graph.shapes import keeps_dims, reduction_axes, shape_of
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
+
+
+def data(value: Value) -> tuple[Value, ...]:
+    """The operands that the result is made of, without axes, shapes, exponents and conditions."""
+    if value.op in ARITHMETIC or value.op in CONTRACTIONS or value.op == "Concat":
+        return tuple(each for each in value.inputs if each is not value.graph.absent)
+    return value.inputs[1:] if value.op == "Where" else value.inputs[:1]
+
+
+def takes_any_rank(gemm: Value) -> bool:
+    """On its left."""
+    return gemm.graph.opset >= 29
+
+
+def is_unshifted(value: Value) -> bool:
+    """From opset 28, onnxruntime runs a ReduceLogSumExp as its naive body, in float64."""
+    return value.op == "ReduceLogSumExp" and value.graph.opset >= 28
 
 
 def clip_limits(clip: Value) -> tuple[Value | float, Value | float]:

@@ -27,7 +27,7 @@ from onnx_stable._graph.dtypes import (
 from onnx_stable._graph.formats import largest, smallest_normal
 from onnx_stable._graph.memo import Unsupported
 from onnx_stable._graph.operators import DOMAIN, POINTWISE, PRODUCTS, REDUCING
-from onnx_stable._graph.shapes import assume_shape, rank_of, shape_of
+from onnx_stable._graph.shapes import assume_shape, rank_of, shape_of, shape_source
 from onnx_stable._graph.values import NO_ATTRIBUTES, Body, Context, Node, Reference, Value
 from onnx_stable._target import Target
 
@@ -314,6 +314,13 @@ class Builder:
     def from_front(axes: tuple[int, ...], rank: int | None) -> tuple[int, ...]:
         """Negative axes need opset 11, and onnxruntime before 1.32 ignores them if x is empty."""
         return tuple(axis % rank for axis in axes) if rank else axes
+
+    def axis_if_vector(self, operand: Value, axis: int) -> Value:
+        """[axis] if a matrix operand turns out to be a vector, else [], for Unsqueeze to take."""
+        if self.opset < 13:
+            raise Unsupported("the rank of a matrix operand is unknown")
+        rank = self.op("Shape", self.op("Shape", shape_source(operand)))
+        return self.op("Slice", self.integers(axis), rank - 1, self.integers(1))
 
     def swap_last_axes(self, value: Value) -> Value:
         rank = rank_of(value)

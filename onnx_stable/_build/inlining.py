@@ -9,6 +9,7 @@ from __future__ import annotations
 import graphlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from copy import deepcopy
 from dataclasses import dataclass
 
 import onnx
@@ -221,7 +222,6 @@ def _named_parts(graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto | onnx.
 
 def inline_all(model: onnx.ModelProto) -> onnx.ModelProto:
     """A copy with every call opened, under the value names that a rewrite would use."""
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
+    copy = deepcopy(model)
     Inliner(copy)
     return copy

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
+from copy import deepcopy
 from dataclasses import dataclass, replace
 
 import onnx
@@ -98,8 +99,7 @@ class _Attempt:
 
     def __init__(self, model: onnx.ModelProto, read_tensor: TensorReader | None) -> None:
         self._model, self._read_tensor = model, read_tensor
-        self._edited = onnx.ModelProto()
-        self._edited.CopyFrom(model)
+        self._edited = deepcopy(model)
         self._inliner = Inliner(self._edited)
         self._functions: dict[str, onnx.FunctionProto] = {}
         self._sites: dict[Place, Site] = {}

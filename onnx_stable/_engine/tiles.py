@@ -10,6 +10,7 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 from onnx_stable._build.edit import Edit, Replacement
+from onnx_stable._build.forms.tile_steps import NAMED, Spelled
 from onnx_stable._build.fused import fused
 from onnx_stable._graph import programs
 from onnx_stable._graph.dims import covers
@@ -19,7 +20,6 @@ from onnx_stable._graph.operators import DOMAIN, MADE_BY, OP_PREFIX
 from onnx_stable._graph.programs import CONDITIONS, INSTRUCTIONS, Program
 from onnx_stable._graph.shapes import rank_of, shape_of
 from onnx_stable._graph.values import Node, Value
-from onnx_stable.rewriters.forms.tile_steps import NAMED, Spelled
 
 _FEWEST_STEPS = 3  # fewer gain little, and read better as they are
 _FIRST_OPSET = 12  # whose Clip takes its limits as inputs in every type

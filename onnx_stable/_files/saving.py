@@ -7,6 +7,7 @@ import itertools
 import os
 import posixpath
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
@@ -103,7 +104,7 @@ class _Writer:
         moved = self._bring_data_files(outside)
         model = source.model
         if moved:
-            model = _copy(model)
+            model = deepcopy(model)
             for tensor in contents_of(model).external:
                 if location_of(tensor) in moved:
                     relocate(tensor, moved[location_of(tensor)])
@@ -204,7 +205,7 @@ class _Writer:
 
     def _with_weights_outside(self, model: ModelProto) -> ModelProto:
         """Move every large tensor that is inside the model to one new data file."""
-        model = _copy(model)
+        model = deepcopy(model)
         pieces: list[Piece] = []
         moved = []
         end = 0
@@ -251,9 +252,3 @@ _VALUE_FIELDS = (
     "uint64_data",
     "external_data",
 )
-
-
-def _copy(model: ModelProto) -> ModelProto:
-    copy = ModelProto()
-    copy.CopyFrom(model)
-    return copy

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -57,8 +58,7 @@ class Source:
         if tensor.data_location == TensorProto.EXTERNAL:
             if (array := self._floats(tensor)) is not None:
                 return array
-            stub, tensor = tensor, TensorProto()
-            tensor.CopyFrom(stub)
+            tensor = deepcopy(tensor)
             if not self._fill(tensor):
                 return None
         try:
@@ -82,8 +82,7 @@ class Source:
         model = self.model if model is None else model
         if not self.embedded and not (self.data and self.data.files):
             return model
-        loaded = ModelProto()
-        loaded.CopyFrom(model)
+        loaded = deepcopy(model)
         for tensor in contents_of(loaded).external:
             self._fill(tensor)
         return loaded

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import re
+from copy import deepcopy
 from pathlib import Path
 
 import onnx
@@ -105,8 +106,7 @@ def _brief(error: Exception) -> str:
 def _meaning(model: ModelProto) -> object:
     """What a text format must keep. It may re-encode tensors, and drop empty fields and the
     doc strings of nodes."""
-    copy = ModelProto()
-    copy.CopyFrom(model)
+    copy = deepcopy(model)
     for tensor in contents_of(copy).tensors:
         if tensor.data_location != TensorProto.EXTERNAL and tensor.data_type:
             plain = numpy_helper.from_array(numpy_helper.to_array(tensor), tensor.name)

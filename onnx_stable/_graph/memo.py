@@ -39,6 +39,9 @@ class Memo(defaultdict[object, dict[Any, Any]]):
         self.clear()
         self[function] = kept
 
+    def assume(self, function: Callable[..., Any], argument: Any, answer: Any) -> None:
+        self[inspect.unwrap(function)][argument] = answer
+
     def resume(self, calls: list[_Call]) -> None:
         """Make abandoned calls again, the last one first."""
         while calls:

@@ -178,6 +178,12 @@ MULTIPLYING = family(lambda op: op.multiplies)
 LEFTOVERS = family(lambda op: op.is_leftover)
 COMPARING = family(lambda op: op.layout is _BROADCAST and op.degree == 0)
 CASTING = frozenset(["Cast", "CastLike"])
+VIEWS = RESHAPING | CASTING | {"Expand", "Transpose", "Neg"}
+ARITHMETIC = frozenset(["Add", "Sub", "Sum", "Mul", "Div", "Max", "Min", "Clip"])
+SUMS = frozenset(["ReduceSum", "ReduceMean"])
+CONTRACTIONS = frozenset(["MatMul", "Einsum", "Gemm"])
+# onnxruntime's CPU provider runs a float16 chain of these in float32, with no rounding between.
+CHAINED = (POINTWISE - CASTING) | REDUCING | SELECTING | {"Concat", "CumSum", "Softmax", "Trilu"}
 
 
 def is_quantised(op: str) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator, Sequence
+from copy import deepcopy
 from functools import partial
 from typing import NamedTuple
 
@@ -171,8 +172,7 @@ class Edits:
         return Proposal(kind, action, labels, partial(self._edited, kind, nodes, plan))
 
     def _edited(self, kind: Kind, nodes: Sequence[Node], plan: Planner) -> onnx.ModelProto:
-        model = onnx.ModelProto()
-        model.CopyFrom(self._graph.model)
+        model = deepcopy(self._graph.model)
         graph = Graph(model, self._graph.read_tensor)
         Builder(graph, Target.of(model, None, control_flow=False))
         places = (next(v for v in node.outputs if v.name).address for node in nodes)

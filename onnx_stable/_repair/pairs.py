@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from onnx_stable._build.builder import builder_of, exp, floor, log, where
+from onnx_stable._build.forms import elementwise
 from onnx_stable._build.retyping import Compute, converted, retype
 from onnx_stable._graph.constants import rounded, uniform
 from onnx_stable._graph.dims import Axes
@@ -17,7 +18,6 @@ from onnx_stable._graph.dtypes import FLOAT32, FLOAT64, FLOATS
 from onnx_stable._graph.operators import CASTING, SELECTING
 from onnx_stable._graph.region import Region
 from onnx_stable._graph.values import Node, Value
-from onnx_stable.rewriters.forms import elementwise
 
 _SPLITTERS = {FLOAT32: 2.0**12 + 1, FLOAT64: 2.0**27 + 1}
 _GREATEST_POWER = 16

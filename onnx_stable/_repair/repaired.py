@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import copy
-import os
 from dataclasses import dataclass, field
-from functools import cached_property
-
-import onnx
 
 from onnx_stable import _files
 from onnx_stable._compare.departure import Departure
-from onnx_stable._files.samples import require_apart
+from onnx_stable._files.product import Product
 from onnx_stable._repair.remedy import Kind
 
 
@@ -28,10 +23,11 @@ class Mend:
 
 
 @dataclass
-class Repaired:
+class Repaired(Product):
     """What `repair` made of a model. Its truth value is `passed`.
 
     Attributes:
+        model: The best that was found, which is no worse than the original.
         passed: The model is now within the limit, on the samples and on inputs drawn around them.
         error: Of its worst element; `error_before` is the original's.
         changes: In the order in which they were made.
@@ -55,16 +51,3 @@ class Repaired:
 
     def __bool__(self) -> bool:
         return self.passed
-
-    @cached_property
-    def model(self) -> onnx.ModelProto:
-        """The best that was found, which is no worse than the original."""
-        loaded = self._source.load()
-        return copy.deepcopy(loaded) if loaded is self._source.model else loaded
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model and any data files, completely or not at all."""
-        require_apart(path, self._samples, "the output")
-        is_edited = "model" in vars(self) and self.model != self._source.load()
-        saved = _files.save(_files.Source(self.model) if is_edited else self._source, path)
-        self.warnings += [warning for warning in saved.warnings if warning not in self.warnings]

@@ -13,6 +13,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from onnx_stable._build.builder import END, builder_of, exp, where
+from onnx_stable._build.forms import elementwise, reductions
 from onnx_stable._build.retyping import Compute, converted
 from onnx_stable._graph.constants import numpy_type, uniform
 from onnx_stable._graph.definitions import definition
@@ -21,7 +22,6 @@ from onnx_stable._graph.dtypes import FLOAT32, FLOATS
 from onnx_stable._graph.memo import Unsupported
 from onnx_stable._graph.shapes import rank_of, reduction_axes, shape_of, softmax_axes
 from onnx_stable._graph.values import Array, Node, Value
-from onnx_stable.rewriters.forms import elementwise, reductions
 
 _LONGEST_TRANSFORM = 2048  # its matrix has the square of this
 _LARGEST_WINDOW = 256

@@ -8,6 +8,7 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -153,8 +154,7 @@ def _seeded(source: _files.Source) -> _files.Source:
 
     if not random_nodes(source.model):
         return source
-    model = onnx.ModelProto()
-    model.CopyFrom(source.model)
+    model = deepcopy(source.model)
     for node in random_nodes(model):
         seed_randomness(node, standard_opset(model.opset_import) or 0)
     return source.edited(model)

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from flint import arb
 
+from onnx_stable._analysis.idioms import is_unshifted
 from onnx_stable._graph.formats import SINGLE, Format
 from onnx_stable._graph.graph import Graph
 from onnx_stable._graph.operators import EXPONENTIAL, traits
@@ -64,9 +65,7 @@ def as_written(share: float, seed: int, graph: Graph) -> Disturbance:
         size = _rounding_error(step, first, x)
         if not size:
             return x
-        # It is the sum inside these that rounds. From opset 28, though, onnxruntime runs
-        # ReduceLogSumExp in float64.
-        if step.op in ENDING_IN_A_LOG and not (step.op == "ReduceLogSumExp" and graph.opset >= 28):
+        if step.op in ENDING_IN_A_LOG and not is_unshifted(step.outputs[0]):  # its sum rounds
             x = shaken(x.map(reals.exp), share * size, random).map(reals.log)
         lost = _coarsening(x, x.form)  # a result that underflows altogether excuses nothing
         return shaken(x, share * size * np.where(lost * x.form.roundoff < 1 / 64, lost, 1), random)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -218,9 +219,7 @@ class CutSite:
     def _resizings(self, sizes: Mapping[int, int]) -> Iterator[CutSite]:
         """An integer may be a size, an index or neither, so each reading is tried."""
         for limit in (None, min(sizes.values())):
-            old, new = onnx.ModelProto(), onnx.ModelProto()
-            old.CopyFrom(self.old)
-            new.CopyFrom(self.new)
+            old, new = deepcopy(self.old), deepcopy(self.new)
             for tensor in (*_constants(old), *_constants(new)):
                 array = _renumbered(_resized(numpy_helper.to_array(tensor), sizes), sizes, limit)
                 tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))

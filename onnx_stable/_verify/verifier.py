@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from onnx_stable import _files
+from onnx_stable._analysis.facts import assuming
 from onnx_stable._errors import InputError
 from onnx_stable._graph.constants import is_fixed, stored_size
 from onnx_stable._graph.describe import formula, operator_name, scope_name
@@ -30,7 +31,6 @@ from onnx_stable._truth.tensors import MOST_VALUES, TooLarge
 from onnx_stable._verify.changes import Change, Digests, Numbering
 from onnx_stable._verify.cut_site import CutSite
 from onnx_stable._verify.cuts import UNBOUNDED, Cone, Cut, Cutter
-from onnx_stable._verify.input_ranges import narrowed
 from onnx_stable._verify.recorder import Recorder
 from onnx_stable._verify.shared_readers import SharedReaders
 from onnx_stable._verify.site_judge import SiteJudge, Surroundings
@@ -88,7 +88,7 @@ class Verifier:
         self._samples, self._expected = paired(self._old, options.inputs, options.expected)
         self._feeds: Feeds | None = self._samples[0] if self._samples else None
         self._bounds = bounds.bounds_of(options.ranges, self._old, inner=True)
-        self._narrowed = narrowed(self._old, self._bounds)
+        self._narrowed = assuming(self._old, self._bounds) if self._bounds else {}
         self._judgements: dict[bytes, Judgement] = {}
 
     def run(self, rewritten: _files.ModelLike) -> Verification:

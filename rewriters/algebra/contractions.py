@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from onnx_stable._analysis.idioms import takes_any_rank
 from onnx_stable._build.builder import builder_of
 from onnx_stable._graph import dims
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.memo import Unsupported
-from onnx_stable._graph.shapes import shape_source
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.identities import reduce, simplify
 from onnx_stable.rewriters.algebra.moves import Rearranged, UnitAxes
@@ -29,18 +29,9 @@ def _rank(term: Term) -> int:
     return rank
 
 
-def _unit_axis(operand: Value, axis: int) -> Value:
-    """[axis] if the operand turns out to be a vector, else []."""
-    builder = builder_of(operand)
-    rank = builder.op("Shape", builder.op("Shape", shape_source(operand)))
-    return builder.op("Slice", builder.integers(axis), rank - 1, builder.integers(1))
-
-
 def _matmul_of_any_rank(left: Term, right: Term, operands: Sequence[Value]) -> Term:
     builder = builder_of(left)
-    if builder.opset < 13:
-        raise Unsupported("the rank of a matrix operand is unknown")
-    added = [_unit_axis(*pair) for pair in zip(operands, (-2, -1), strict=True)]
+    added = [*map(builder.axis_if_vector, operands, (-2, -1))]
     matrices = (
         term if (dims.rank_of(term.shape) or 0) > 1 else moved(UnitAxes(axes, add=True), term)
         for term, axes in zip((left, right), added, strict=True)
@@ -61,8 +52,8 @@ def matmul(left: Term, right: Term, operands: Sequence[Value]) -> Term:
 
 
 def gemm(value: Value, left: Term, right: Term) -> Term:
-    """Without its alpha and its bias. From opset 29 the left operand may have any rank."""
-    has_any_rank = value.graph.opset >= 29
+    """Without its alpha and its bias."""
+    has_any_rank = takes_any_rank(value)
     if value.attribute("transA", 0) and (rank := _rank(left) if has_any_rank else 2) > 1:
         left = moved(Rearranged(order=(*range(rank - 2), rank - 1, rank - 2)), left)
     if value.attribute("transB", 0):

@@ -9,6 +9,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from onnx_stable._build.builder import Builder, builder_of, clip, saturated, where
+from onnx_stable._build.forms import elementwise, exponents, gaussian, reductions, scaled
+from onnx_stable._build.forms.products import log_matmul_exp_grad
+from onnx_stable._build.forms.scaled import Scaled
+from onnx_stable._build.retyping import unrounded
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import FLOAT16, FLOAT64, HALVES
 from onnx_stable._graph.memo import memoized
@@ -43,10 +47,6 @@ from onnx_stable.rewriters.algebra.terms import (
     is_nonnegative,
 )
 from onnx_stable.rewriters.algebra.unmasking import below_peak, is_nan_if_all_masked, unmasked
-from onnx_stable.rewriters.forms import elementwise, exponents, gaussian, reductions, scaled
-from onnx_stable.rewriters.forms.products import log_matmul_exp_grad
-from onnx_stable.rewriters.forms.scaled import Scaled
-from onnx_stable.rewriters.half.widening import unrounded
 
 _ORDINARY_FACTOR = 9.0  # as a logarithm
 

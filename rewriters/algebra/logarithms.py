@@ -4,10 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from onnx_stable._build.builder import builder_of, exp, log, maximum, minimum, where
+from onnx_stable._build.forms import (
+    elementwise,
+    exponents,
+    gaussian,
+    products,
+    reductions,
+    scaled,
+)
+from onnx_stable._build.forms.scaled import Scaled, add_all
 from onnx_stable._build.fused import has_fused_ops
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.values import Value
@@ -46,15 +54,6 @@ from onnx_stable.rewriters.algebra.terms import (
     is_nonnegative,
 )
 from onnx_stable.rewriters.algebra.unmasking import unmasked
-from onnx_stable.rewriters.forms import (
-    elementwise,
-    exponents,
-    gaussian,
-    products,
-    reductions,
-    scaled,
-)
-from onnx_stable.rewriters.forms.scaled import Scaled, add_all
 
 if TYPE_CHECKING:
     from onnx_stable.rewriters.algebra.evaluation import Evaluator
@@ -248,7 +247,7 @@ def _weighted_sum(evaluator: Evaluator, atom: Atom | None) -> list[Value] | None
     if not terms.scale or not terms.mantissa:
         return None
     mantissas = [scaled_term(evaluator, each.as_term()).mantissa for each, _ in atom.inner.factors]
-    if sum(map(bool, mantissas)) > 1 and not has_fused_ops(atom):  # so each was made ordinary
-        total = scaled.total(replace(terms, tame=True), atom.axes, atom.keep)
-        return [scaled.level(total), evaluator.builder.op("Sign", total.any_part)]
-    return reductions.weighted_log_sum_exp(terms.scale, terms.mantissa, atom.axes, atom.keep)
+    tame = sum(map(bool, mantissas)) > 1  # so each was made ordinary
+    return reductions.weighted_log_sum_exp(
+        terms.scale, terms.mantissa, atom.axes, atom.keep, tame=tame
+    )

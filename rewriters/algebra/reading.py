@@ -10,6 +10,7 @@ from onnx_stable._analysis.idioms import clip_limits, without_casts
 from onnx_stable._analysis.recurrences import is_running_product
 from onnx_stable._analysis.safeguards import is_safeguarded
 from onnx_stable._build.builder import builder_of
+from onnx_stable._build.forms import wide
 from onnx_stable._graph import dims
 from onnx_stable._graph.constants import is_fixed, split_constant, uniform
 from onnx_stable._graph.dims import Axes
@@ -19,7 +20,6 @@ from onnx_stable._graph.operators import (
     BROADCASTING,
     CASTING,
     EXPONENTIAL,
-    MULTIPLYING,
     RESHAPING,
     SAME_SHAPE,
     SELECTING,
@@ -90,7 +90,7 @@ def follows_exponential(value: Value) -> bool:
         return is_float(value)
     if not is_float(value):
         return False
-    if (value.op in MULTIPLYING and _is_far(value)) or is_running_product(value):
+    if (value.op in wide.OPERATORS and _is_far(value)) or is_running_product(value):
         return True
     if value.op in _READERS:
         return any(map(follows_exponential, value.inputs))
@@ -102,8 +102,6 @@ def _is_far(value: Value) -> bool:
     base = value.inputs[0]
     if value.op == "Pow":
         count = uniform(value.inputs[1]) if not is_safeguarded(base) else 0
-    elif value.op not in ("Det", "ReduceProd"):  # a running product has no scaled form
-        return False
     else:
         is_of_sizes = base.op == "Cast" and base.inputs[0].dtype not in FLOATS
         axes = Axes((-1,)) if value.op == "Det" else reduction_axes(value)
@@ -121,7 +119,7 @@ def read(value: Value) -> Term:
             term = _READERS.get(value.op, _move)(value)
             if term is not None:
                 return simplify(term)
-            if value.op in MULTIPLYING and _is_far(value):
+            if value.op in wide.OPERATORS and _is_far(value):
                 return Far.term(value.graph, value)
         except Unsupported:
             pass

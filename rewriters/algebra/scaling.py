@@ -11,6 +11,16 @@ from typing import TYPE_CHECKING
 
 from onnx_stable._analysis.facts import scanned
 from onnx_stable._build.builder import builder_of, exp, maximum, minimum, saturated, where
+from onnx_stable._build.forms import (
+    elementwise,
+    exponents,
+    gaussian,
+    products,
+    running,
+    scaled,
+    wide,
+)
+from onnx_stable._build.forms.scaled import ORDINARY_LEVEL, Scaled, add_all
 from onnx_stable._build.twins import state_twin
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import BOOL, FLOAT64
@@ -50,16 +60,6 @@ from onnx_stable.rewriters.algebra.terms import (
     is_nonnegative,
 )
 from onnx_stable.rewriters.algebra.unmasking import unmasked
-from onnx_stable.rewriters.forms import (
-    elementwise,
-    exponents,
-    gaussian,
-    products,
-    running,
-    scaled,
-    wide,
-)
-from onnx_stable.rewriters.forms.scaled import ORDINARY_LEVEL, Scaled, add_all
 
 if TYPE_CHECKING:
     from onnx_stable.rewriters.algebra.evaluation import Evaluator

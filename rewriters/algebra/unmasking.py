@@ -23,6 +23,8 @@ from onnx_stable._build.builder import (
     saturated,
     where,
 )
+from onnx_stable._build.forms import exponents, scaled
+from onnx_stable._build.forms.elementwise import rounding_of_sum
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.formats import largest
 from onnx_stable._graph.memo import memoized
@@ -42,8 +44,6 @@ from onnx_stable.rewriters.algebra.terms import (
     power_of_e,
     times,
 )
-from onnx_stable.rewriters.forms import exponents, scaled
-from onnx_stable.rewriters.forms.elementwise import rounding_of_sum
 from onnx_stable.rewriters.spellings import scaling
 
 if TYPE_CHECKING:

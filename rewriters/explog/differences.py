@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from onnx_stable._analysis.idioms import as_log_of_increment
 from onnx_stable._build.builder import builder_of, clip, where
+from onnx_stable._build.forms.elementwise import log1p
 from onnx_stable._graph import ports
 from onnx_stable._graph.dtypes import FLOAT16, is_float
 from onnx_stable._graph.memo import memoized
@@ -23,7 +24,6 @@ from onnx_stable.rewriters.algebra.rounding import is_coarse
 from onnx_stable.rewriters.algebra.sites import is_read_through, stable_value
 from onnx_stable.rewriters.algebra.terms import power_of_e
 from onnx_stable.rewriters.algebra.unmasking import below_peak, unmasked_value
-from onnx_stable.rewriters.forms.elementwise import log1p
 from onnx_stable.rewriters.rule import Fix, Hold, finds
 from onnx_stable.rewriters.spellings import multiple
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.idioms import without_casts
+from onnx_stable._build.forms.elementwise import log1p
 from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dtypes import FLOAT64, is_float
 from onnx_stable._graph.values import Value
@@ -14,7 +15,6 @@ from onnx_stable.rewriters.algebra.sites import is_read_through, log_fix, stable
 from onnx_stable.rewriters.algebra.terms import Logistic, Sum, Term, plain
 from onnx_stable.rewriters.explog.differences import log_of_increment
 from onnx_stable.rewriters.explog.ratios import is_logarithm
-from onnx_stable.rewriters.forms.elementwise import log1p
 from onnx_stable.rewriters.rule import Example, Finder, Fix, LeftAlone, Rule, finds, one_of
 
 _OVERSHOOT = 1.2e-7

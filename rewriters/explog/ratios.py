@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from onnx_stable._build.fused import has_fused_ops
+from onnx_stable._build.forms.reductions import has_fused_gradient
 from onnx_stable._graph.constants import split_constant, uniform
 from onnx_stable._graph.dtypes import FLOAT16
 from onnx_stable._graph.memo import memoized
@@ -190,7 +190,7 @@ def _softmax_backward(root: Value) -> Fix | None:
     if root.op == "Mul" and any(gradients.softmax_backward(read(each)) for each in root.inputs):
         return None
     was_naive = backward.of_log and all(map(follows_exponential, root.inputs))
-    can_fuse = has_fused_ops(root) and backward.axes.single is not None
+    can_fuse = has_fused_gradient(root, backward.axes)
     return value_fix(root, term) if was_naive or can_fuse else None
 
 

@@ -8,6 +8,7 @@ from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.idioms import as_selection, without_casts
 from onnx_stable._analysis.safeguards import results_of
 from onnx_stable._build.builder import builder_of, exp, is_minus_infinity, where, without_zero
+from onnx_stable._build.forms import elementwise, reductions
 from onnx_stable._build.fused import labelled
 from onnx_stable._graph.constants import split_constant, uniform
 from onnx_stable._graph.dtypes import FLOAT64, is_float
@@ -20,7 +21,6 @@ from onnx_stable.rewriters.algebra.reach import Degree, reach
 from onnx_stable.rewriters.algebra.reading import follows_exponential, read
 from onnx_stable.rewriters.algebra.sites import is_read_through, stable_log
 from onnx_stable.rewriters.algebra.terms import Softmax, power_of_e
-from onnx_stable.rewriters.forms import elementwise, reductions
 from onnx_stable.rewriters.patterns import Call, X, Y, Z, replaces
 from onnx_stable.rewriters.rule import Example, Fix, Rule, finds, one_of
 from onnx_stable.rewriters.spellings import multiple

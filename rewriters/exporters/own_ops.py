@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from onnx_stable._build.builder import builder_of
+from onnx_stable._build.forms import elementwise, gaussian, products, reductions
+from onnx_stable._build.forms.tile_steps import Spelled
 from onnx_stable._graph import programs
 from onnx_stable._graph.dims import Axes, broadcast
 from onnx_stable._graph.memo import Unsupported
 from onnx_stable._graph.operators import DOMAIN, OP_PREFIX
 from onnx_stable._graph.shapes import keeps_dims, rank_of, shape_of
 from onnx_stable._graph.values import Value
-from onnx_stable.rewriters.forms import elementwise, gaussian, products, reductions
-from onnx_stable.rewriters.forms.tile_steps import Spelled
 from onnx_stable.rewriters.rule import Example, Fix, Rule, finds
 
 _Form = Callable[..., Value | Sequence[Value]]

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 
+from onnx_stable._analysis.idioms import is_unshifted
 from onnx_stable._build.builder import builder_of, minimum, where
+from onnx_stable._build.forms import elementwise, reductions
 from onnx_stable._graph.constants import split_constant
 from onnx_stable._graph.dtypes import FLOAT64, is_float
 from onnx_stable._graph.shapes import keeps_dims, reduction_axes
@@ -13,11 +15,8 @@ from onnx_stable.rewriters.algebra.reading import follows_exponential, read
 from onnx_stable.rewriters.algebra.rounding import is_coarse
 from onnx_stable.rewriters.algebra.sites import value_fix
 from onnx_stable.rewriters.algebra.terms import Logistic
-from onnx_stable.rewriters.forms import elementwise, reductions
 from onnx_stable.rewriters.patterns import Call, When, X, replaces
 from onnx_stable.rewriters.rule import Example, Fix, Rule, finds
-
-_UNSHIFTED_FROM = 28
 
 
 @Rule(
@@ -49,7 +48,7 @@ def _log_sum_exp(root: Value, dtype: int) -> Value:
 )
 @finds("ReduceLogSumExp")
 def unshifted_log_sum_exp(root: Value) -> Fix | None:
-    if root.graph.opset < _UNSHIFTED_FROM or not is_float(root):
+    if not is_unshifted(root) or not is_float(root):
         return None
     # That body computes in float64, so it is right near 0 to more digits than float32 would be.
     return Fix(lambda: _log_sum_exp(root, FLOAT64))

@@ -8,6 +8,7 @@ import operator
 
 from onnx_stable._analysis.idioms import as_selection, tests_finiteness
 from onnx_stable._build.builder import builder_of, where
+from onnx_stable._build.forms import elementwise
 from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dtypes import is_float
 from onnx_stable._graph.operators import LEFTOVERS
@@ -15,7 +16,6 @@ from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.reading import INVERSE_GRADIENTS, log_argument, read
 from onnx_stable.rewriters.algebra.sites import is_read_through, reach_at, stable_log, stable_value
 from onnx_stable.rewriters.algebra.terms import plain
-from onnx_stable.rewriters.forms import elementwise
 from onnx_stable.rewriters.rule import Example, Fix, Rule, finds, one_of
 
 

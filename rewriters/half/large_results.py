@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from onnx_stable._analysis.facts import facts
 from onnx_stable._build.builder import builder_of
+from onnx_stable._build.retyping import unrounded
 from onnx_stable._graph.dtypes import FLOAT16, FLOAT32
 from onnx_stable._graph.formats import largest
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import SELECTING
+from onnx_stable._graph.operators import CHAINED, CONTRACTIONS, SELECTING
 from onnx_stable._graph.values import Value
-from onnx_stable.rewriters.half.widening import CHAINED, CONTRACTIONS, unrounded
 from onnx_stable.rewriters.rule import Finder, Fix
 
 _PRODUCTS = CONTRACTIONS | {"Conv"}

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 
 from onnx_stable._build.builder import builder_of
+from onnx_stable._build.forms.elementwise import rounding_of_sum
 from onnx_stable._graph.constants import rounded, split_constant, uniform
 from onnx_stable._graph.dtypes import FLOAT16, FLOAT32, FLOAT64, HALVES
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import CASTING, SELECTING
 from onnx_stable._graph.shapes import softmax_axes
 from onnx_stable._graph.values import Value
-from onnx_stable.rewriters.forms.elementwise import rounding_of_sum
 from onnx_stable.rewriters.rule import Example, Fix, Rule, finds, one_of
 
 _WIDE = (FLOAT32, FLOAT64)

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 from onnx_stable._analysis.facts import length_along
-from onnx_stable._analysis.idioms import base_of_power, is_scalar_setting, squared, without_casts
+from onnx_stable._analysis.idioms import (
+    base_of_power,
+    data,
+    is_scalar_setting,
+    squared,
+    without_casts,
+)
 from onnx_stable._build.builder import builder_of
+from onnx_stable._build.retyping import lifted
 from onnx_stable._graph.constants import is_fixed, uniform
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import RESHAPING
+from onnx_stable._graph.operators import ARITHMETIC, CONTRACTIONS, RESHAPING, SUMS, VIEWS
 from onnx_stable._graph.shapes import keeps_dims, reduction_axes, shape_of
 from onnx_stable._graph.values import Value
-from onnx_stable.rewriters.half.widening import ARITHMETIC, CONTRACTIONS, SUMS, VIEWS, data, lifted
 from onnx_stable.rewriters.patterns import in_shape_of
 from onnx_stable.rewriters.spellings import Multiple, multiple, sums
 

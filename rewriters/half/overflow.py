@@ -8,17 +8,16 @@ from __future__ import annotations
 import math
 
 from onnx_stable._analysis.facts import ASSUMED_LENGTH, facts, length_along
-from onnx_stable._analysis.idioms import base_of_power, is_scalar_setting
+from onnx_stable._analysis.idioms import base_of_power, data, is_scalar_setting
 from onnx_stable._graph.constants import is_fixed, uniform
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import FLOAT16, is_float
 from onnx_stable._graph.formats import largest
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import SELECTING
+from onnx_stable._graph.operators import ARITHMETIC, CONTRACTIONS, SELECTING
 from onnx_stable._graph.shapes import reduction_axes, shape_of
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
-from onnx_stable.rewriters.half.widening import ARITHMETIC, CONTRACTIONS, data
 
 ENDS = ("Div", "Mul", "Pow", "Reciprocal", "Sqrt")
 _LIMIT = largest(FLOAT16)

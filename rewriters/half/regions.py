@@ -8,26 +8,17 @@ from __future__ import annotations
 from collections.abc import Callable, Container
 
 from onnx_stable._analysis.facts import facts
-from onnx_stable._analysis.idioms import is_scalar_setting, without_casts
+from onnx_stable._analysis.idioms import data, is_scalar_setting, without_casts
 from onnx_stable._analysis.safeguards import is_safeguarded, readers_of
+from onnx_stable._build.retyping import lifted, recomputed, unrounded, widened
 from onnx_stable._graph.constants import is_fixed, split_constant, uniform
 from onnx_stable._graph.dtypes import FLOAT16, FLOAT32, HALVES
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import CASTING
+from onnx_stable._graph.operators import ARITHMETIC, CASTING, CONTRACTIONS, SUMS, VIEWS
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.half import moments
 from onnx_stable.rewriters.half.large_results import Source, carried
 from onnx_stable.rewriters.half.overflow import ENDS, region_before
-from onnx_stable.rewriters.half.widening import (
-    ARITHMETIC,
-    CONTRACTIONS,
-    SUMS,
-    VIEWS,
-    data,
-    lifted,
-    recomputed,
-    unrounded,
-)
 from onnx_stable.rewriters.patterns import After, Call, Pattern, Variable, When, X, Y
 from onnx_stable.rewriters.rule import Example, Finder, Fix, Rule
 from onnx_stable.rewriters.spellings import multiple
@@ -182,14 +173,16 @@ def _with_more(
 ) -> Fix:
     """The fix of a region that has these values too."""
 
-    @memoized
-    def wide(value: Value) -> Value:
-        if _in_region(value):
-            return _wide(value)
-        return recomputed(value, wide) if value in more else given(value)
+    def is_added(value: Value) -> bool:
+        return value in more and not _in_region(value)
+
+    def edge(value: Value) -> Value:
+        return _wide(value) if _in_region(value) else given(value)
 
     return Fix(
-        lambda: recomputed(root, wide), lambda v: v in more or _in_region(v), remark=" in float32"
+        lambda: widened(root, is_added, edge),
+        lambda v: v in more or _in_region(v),
+        remark=" in float32",
     )
 
 

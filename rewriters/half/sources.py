@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from onnx_stable._analysis.idioms import is_scalar_setting
+from onnx_stable._analysis.idioms import data, is_scalar_setting
+from onnx_stable._build.retyping import widened
 from onnx_stable._graph.constants import is_fixed, uniform
 from onnx_stable._graph.dtypes import BOOL, FLOAT16, FLOAT32, FLOATS, HALVES
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import CASTING, SELECTING, SHAPE_ONLY
-from onnx_stable._graph.values import Value
-from onnx_stable.rewriters.half.moments import factors_of_dot, measured_by
-from onnx_stable.rewriters.half.widening import (
+from onnx_stable._graph.operators import (
     ARITHMETIC,
+    CASTING,
     CONTRACTIONS,
+    SELECTING,
+    SHAPE_ONLY,
     SUMS,
     VIEWS,
-    data,
-    in_float32,
 )
+from onnx_stable._graph.values import Value
+from onnx_stable.rewriters.half.moments import factors_of_dot, measured_by
 from onnx_stable.rewriters.rule import Example, Fix, Inside, Rule, finds
 
 _MOVES = (VIEWS | SELECTING) - CASTING - {"Split"}
@@ -27,7 +28,7 @@ _NORMS = (
 
 
 def _widening(root: Value, inside: Inside) -> Fix:
-    return Fix(lambda: in_float32(root, inside), inside, remark=" in float32")
+    return Fix(lambda: widened(root, inside), inside, remark=" in float32")
 
 
 def _is_cast_up(value: Value) -> bool:

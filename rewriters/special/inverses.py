@@ -6,13 +6,13 @@ import math
 
 from onnx_stable._analysis.idioms import as_quadrants
 from onnx_stable._build.builder import builder_of, clip, log, maximum, minimum, where
+from onnx_stable._build.forms.elementwise import log1p
 from onnx_stable._build.fused import labelled
 from onnx_stable._graph.dtypes import is_float
 from onnx_stable._graph.formats import format_of
+from onnx_stable._graph.operators import CONTRACTIONS, SUMS
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.reading import follows_exponential
-from onnx_stable.rewriters.forms.elementwise import log1p
-from onnx_stable.rewriters.half.widening import CONTRACTIONS, SUMS
 from onnx_stable.rewriters.patterns import Call, Match, Variable, X, replaces, replaces_log_of
 from onnx_stable.rewriters.rule import Example, Fix, Rule, finds, one_of
 from onnx_stable.rewriters.special.lengths import is_cosine

@@ -15,11 +15,10 @@ from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import FLOAT16, FLOAT32, FLOAT64, is_float
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import SELECTING
+from onnx_stable._graph.operators import SELECTING, SUMS
 from onnx_stable._graph.shapes import keeps_dims, rank_of, reduction_axes, shape_of
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.half.moments import factors_of_dot, measured_by
-from onnx_stable.rewriters.half.widening import SUMS
 from onnx_stable.rewriters.patterns import in_shape_of
 from onnx_stable.rewriters.rule import Example, Fix, Rule, finds, one_of
 from onnx_stable.rewriters.spellings import multiple, sums

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from onnx_stable._analysis.safeguards import gives_way_near_zero
 from onnx_stable._build.builder import builder_of, clip, log, saturated, where
+from onnx_stable._build.forms.elementwise import expm1, log1p, polynomial
 from onnx_stable._graph.constants import is_fixed
 from onnx_stable._graph.dtypes import FLOAT64, is_float
 from onnx_stable._graph.formats import smallest_normal
@@ -14,7 +15,6 @@ from onnx_stable._graph.shapes import keeps_dims, reduction_axes
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.reading import read
 from onnx_stable.rewriters.algebra.sites import stable_value
-from onnx_stable.rewriters.forms.elementwise import expm1, log1p, polynomial
 from onnx_stable.rewriters.patterns import (
     Call,
     Variable,

@@ -7,18 +7,18 @@ import operator
 from collections import Counter
 from collections.abc import Iterable
 
-from onnx_stable._analysis.idioms import squared
+from onnx_stable._analysis.idioms import data, squared
 from onnx_stable._build.builder import builder_of, maximum, where
+from onnx_stable._build.retyping import converted, widened
 from onnx_stable._graph.constants import is_fixed, split_constant, uniform
 from onnx_stable._graph.dims import Axes
-from onnx_stable._graph.dtypes import FLOAT32, FLOAT64, is_float
+from onnx_stable._graph.dtypes import FLOAT32, FLOAT64
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import CASTING, RESHAPING
+from onnx_stable._graph.operators import CASTING, CONTRACTIONS, RESHAPING, SUMS
 from onnx_stable._graph.shapes import shape_of
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.reading import follows_exponential
 from onnx_stable.rewriters.half.moments import in_two_passes
-from onnx_stable.rewriters.half.widening import CONTRACTIONS, SUMS, data
 from onnx_stable.rewriters.rule import Example, Fix, Rule, finds, one_of
 from onnx_stable.rewriters.special.lengths import summed_squares
 from onnx_stable.rewriters.spellings import Multiple, multiple, sums
@@ -103,10 +103,11 @@ def _expanded_distance(root: Value) -> tuple[Value, ...]:
 
 
 def _in_float64(value: Value, inside: tuple[Value, ...]) -> Value:
-    builder = builder_of(value)
-    if value not in inside:
-        return builder.cast(value, FLOAT64) if is_float(value) else value
-    return builder.repeat(value, [_in_float64(each, inside) for each in value.inputs])
+    return widened(value, inside.__contains__, _as_float64)
+
+
+def _as_float64(value: Value) -> Value:
+    return converted(value, FLOAT64)
 
 
 @finds("Sqrt", "Pow")

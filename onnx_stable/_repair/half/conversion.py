@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import onnx
 
 from onnx_stable import _files
 from onnx_stable._errors import InputError
 from onnx_stable._files.embedded import Embedded
-from onnx_stable._files.samples import require_apart
+from onnx_stable._files.product import Product
 from onnx_stable._graph.formats import BRAIN_FLOAT, HALF_FLOAT, Format
 
 FORMS = {"float16": HALF_FLOAT, "bfloat16": BRAIN_FLOAT}
@@ -43,7 +43,7 @@ class Loss:
 
 
 @dataclass(repr=False)
-class Conversion:
+class Conversion(Product):
     """What `half` made of a model.
 
     Attributes:
@@ -76,10 +76,11 @@ class Conversion:
     def __repr__(self) -> str:
         return f"<Conversion: {'passed' if self.passed else 'failed'}, error {self.error:.1e}>"
 
-    @property
+    @cached_property
     def model(self) -> onnx.ModelProto:
         """The converted model. One that did not pass raises InputError instead."""
-        self._require_passed("there is no model")
+        if self.failure:
+            raise InputError(f"{self.failure}, so there is no model")
         source = self._source
         if source.embedded:
             self._source = replace(source, model=source.load(), embedded=Embedded())
@@ -97,13 +98,6 @@ class Conversion:
         halves = (tensor for tensor in self.tensors if tensor.is_half)
         return sorted(halves, key=lambda tensor: tensor.headroom)[:count]
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model, completely or not at all. One that failed raises InputError instead."""
-        self._require_passed(f"{path} was not written")
-        require_apart(path, self._samples, "the output")
-        saved = _files.save(self._source, path)
-        self.warnings += [warning for warning in saved.warnings if warning not in self.warnings]
-
-    def _require_passed(self, consequence: str) -> None:
-        if not self.passed:
-            raise InputError(f"{self.failure}, so {consequence}")
+    @property
+    def _refusal(self) -> str | None:
+        return self.failure

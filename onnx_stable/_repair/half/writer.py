@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from copy import deepcopy
 from functools import cache, partial
 
 import numpy as np
@@ -26,8 +27,7 @@ _SMALLEST_PACKED = 4096  # elements
 def convert(plan: TypePlan, interface: onnx.GraphProto, weights: Weights) -> Source:
     """With the inputs and outputs of `interface`, and all large tensors kept by `weights`."""
     graph = plan.model.graph
-    model = onnx.ModelProto()
-    model.CopyFrom(graph.model)
+    model = deepcopy(graph.model)
     model.ir_version = max(model.ir_version, _INITIALIZERS_APART)
     _Converted(plan, weights).write(graph.main, model.graph)
     inputs = [each for each in interface.input if graph.main.values[each.name].tensor is None]

@@ -15,15 +15,15 @@ from onnx_stable._build.builder import (
     where,
     without_zero,
 )
-from onnx_stable._build.fused import fused, labelled
+from onnx_stable._build.forms import scaled
+from onnx_stable._build.forms.elementwise import log1p
+from onnx_stable._build.forms.scaled import Scaled
+from onnx_stable._build.fused import fused, has_fused_ops, labelled
 from onnx_stable._graph.dims import Axes, broadcast, reduced
 from onnx_stable._graph.dtypes import FLOAT64
 from onnx_stable._graph.formats import largest, smallest_normal
 from onnx_stable._graph.shapes import shape_of
 from onnx_stable._graph.values import Reference, Value
-from onnx_stable.rewriters.forms import scaled
-from onnx_stable.rewriters.forms.elementwise import log1p
-from onnx_stable.rewriters.forms.scaled import Scaled
 
 _ROOM = 2.0**15  # for a sum of the largest numbers; float16 holds it too
 
@@ -134,12 +134,21 @@ def _weighted_log_sum_exp(
     return shift + size, builder.op("Sign", total)
 
 
-def weighted_log_sum_exp(x: Value, weights: Value, axes: Axes, keep: bool) -> list[Value]:
+def weighted_log_sum_exp(
+    x: Value, weights: Value, axes: Axes, keep: bool, *, tame: bool = False
+) -> list[Value]:
     """log |sum(weights * exp(x))|, and the sum's sign."""
+    if tame and not has_fused_ops(x):
+        total = scaled.total(Scaled(weights, x, tame), axes, keep)
+        return [scaled.level(total), builder_of(x).op("Sign", total.any_part)]
     shapes = [reduced(broadcast(shape_of(x), shape_of(weights)), axes, keep)] * 2
     return fused(
         "WeightedLogSumExp", _weighted_log_sum_exp, x, weights, shapes=shapes, axes=axes, keep=keep
     )
+
+
+def has_fused_gradient(like: Value, axes: Axes) -> bool:
+    return has_fused_ops(like) and axes.single is not None
 
 
 def _softmax_grad(g: Value, p: Value, axes: Axes) -> Value:

@@ -20,10 +20,10 @@ from onnx_stable._build.builder import (
     where,
     without_zero,
 )
+from onnx_stable._build.forms.elementwise import rounding_of_sum
 from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.values import Reference, Value
-from onnx_stable.rewriters.forms.elementwise import rounding_of_sum
 
 # These sizes suit float16, so that a form stays right if the model is converted afterwards.
 ORDINARY_LEVEL = 2.0  # within exp(+-2) nothing is rescaled, so it rounds as the naive graph did

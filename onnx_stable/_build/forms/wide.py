@@ -8,18 +8,19 @@ from __future__ import annotations
 import math
 
 from onnx_stable._build.builder import builder_of, floor, log, minimum, where, without_zero
+from onnx_stable._build.forms.scaled import Scaled
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import FLOAT64
 from onnx_stable._graph.formats import largest
 from onnx_stable._graph.shapes import keeps_dims, reduction_axes
 from onnx_stable._graph.values import Value
-from onnx_stable.rewriters.forms.scaled import Scaled
 
+OPERATORS = frozenset(["Det", "Pow", "ReduceProd"])
 _LARGEST_LIFT = 4.0  # of an entry, as a logarithm
 
 
 def scaled_result(value: Value, x: Value) -> Scaled:
-    """Of a ReduceProd, Pow or Det, whose first operand is x in the working type."""
+    """Of one of the operators, whose first operand is x in the working type."""
     builder, dtype = builder_of(value), x.dtype
     rest = [builder.cast(each, dtype) if value.op == "Pow" else each for each in value.inputs[1:]]
     naive = builder.repeat(value, [x, *rest])

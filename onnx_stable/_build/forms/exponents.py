@@ -9,11 +9,11 @@ import operator
 from collections.abc import Sequence
 
 from onnx_stable._build.builder import builder_of, where
+from onnx_stable._build.forms.elementwise import rounding_of_sum
+from onnx_stable._build.forms.scaled import Scaled, level, shift_for
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import FLOAT64
 from onnx_stable._graph.values import Value
-from onnx_stable.rewriters.forms.elementwise import rounding_of_sum
-from onnx_stable.rewriters.forms.scaled import Scaled, level, shift_for
 
 _LARGEST_FITTING = 100.0  # beyond it a sum stands for 0 or infinity, or is a large logarithm
 

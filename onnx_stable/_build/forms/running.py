@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from onnx_stable._analysis.facts import length_along
 from onnx_stable._build.builder import END, Builder, builder_of, exp, floor, saturated, where
+from onnx_stable._build.forms import scaled
+from onnx_stable._build.forms.scaled import Scaled
 from onnx_stable._build.fused import labelled
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import INT32, INT64
 from onnx_stable._graph.formats import largest, smallest_normal
 from onnx_stable._graph.shapes import assume_shape, rank_of, shape_of
 from onnx_stable._graph.values import Value
-from onnx_stable.rewriters.forms import scaled
-from onnx_stable.rewriters.forms.scaled import Scaled
 
 FEW_TERMS = 8  # up to here the exact way costs little more than the quick one and its test
 _WIDEST_WINDOW = 32

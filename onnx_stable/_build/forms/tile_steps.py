@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from onnx_stable._build.builder import builder_of
+from onnx_stable._build.forms import elementwise
 from onnx_stable._graph.programs import Program
 from onnx_stable._graph.values import Value
-from onnx_stable.rewriters.forms import elementwise
 
 NAMED: dict[str, Callable[..., Value]] = {
     "LogSigmoid": elementwise.log_sigmoid,

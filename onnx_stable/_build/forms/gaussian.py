@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 
 from onnx_stable._build.builder import clip, exp, log, maximum, minimum, where
+from onnx_stable._build.forms.elementwise import plain_log1p, polynomial
+from onnx_stable._build.forms.scaled import Scaled
 from onnx_stable._build.fused import fused, has_fused_ops, labelled
 from onnx_stable._graph.dtypes import FLOAT64
 from onnx_stable._graph.values import Value
-from onnx_stable.rewriters.forms.elementwise import plain_log1p, polynomial
-from onnx_stable.rewriters.forms.scaled import Scaled
 
 # erfcx(a) / t in powers of t - 1/2, for t = 3 / (3 + a): Chebyshev fits within 5e-8 and 4e-16.
 _SINGLE = (

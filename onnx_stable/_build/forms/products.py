@@ -18,15 +18,9 @@ from onnx_stable._build.builder import (
     saturated,
     where,
 )
-from onnx_stable._build.fused import fused
-from onnx_stable._graph.dims import Axes
-from onnx_stable._graph.formats import largest
-from onnx_stable._graph.memo import Unsupported, memoized
-from onnx_stable._graph.shapes import assume_shape, rank_of, shape_of
-from onnx_stable._graph.values import Value
-from onnx_stable.rewriters.forms import exponents, scaled
-from onnx_stable.rewriters.forms.elementwise import rounding_of_sum
-from onnx_stable.rewriters.forms.running import (
+from onnx_stable._build.forms import exponents, scaled
+from onnx_stable._build.forms.elementwise import rounding_of_sum
+from onnx_stable._build.forms.running import (
     FEW_TERMS,
     Partial,
     any_not,
@@ -34,7 +28,13 @@ from onnx_stable.rewriters.forms.running import (
     named,
     quick_if,
 )
-from onnx_stable.rewriters.forms.scaled import Scaled
+from onnx_stable._build.forms.scaled import Scaled
+from onnx_stable._build.fused import fused
+from onnx_stable._graph.dims import Axes
+from onnx_stable._graph.formats import largest
+from onnx_stable._graph.memo import Unsupported, memoized
+from onnx_stable._graph.shapes import assume_shape, rank_of, shape_of
+from onnx_stable._graph.values import Value
 
 _THIN = 64  # with m, k or n up to this, all the terms take that many times the naive memory
 _LARGEST_SUMMED_G = 1e30  # beyond it, partial sums could overflow where the whole sum fits
