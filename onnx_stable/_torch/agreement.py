@@ -35,6 +35,9 @@ class Agreement:
         self._graph = graph = open_graph(source)
         self._feeds = Samples(example.feeds(program), graph)[0]
         self._judge = Judge(TrueValues(Referee(graph), self._feeds))
+        # The tables of a special function are ours, so their rounding excuses no inaccuracy.
+        tables = {value for value in graph.values.values() if value.op == "Constant"}
+        self._strict = Judge(TrueValues(Referee(graph, tables), self._feeds))
 
     def doubts(self) -> list[str]:
         """Raises InputError if the export is another function than the module."""
@@ -65,7 +68,7 @@ class Agreement:
 
     def _compared(self, results: list[Any], own: list[Any], precise: list[Any]) -> Iterator[str]:
         judge, limit = self._judge, self._judge.limit
-        apart = judge.elements(results, own), judge.elements(results, precise)
+        apart = judge.elements(results, own), self._strict.elements(results, precise)
         for at, (value, from_own, from_precise) in enumerate(
             zip(judge.truth.wanted, *apart, strict=True)
         ):

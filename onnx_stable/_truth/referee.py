@@ -75,8 +75,10 @@ def lowered(value: Any) -> Any:
 
 
 class Referee(Interpreter):
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, literals: Container[Value] = ()) -> None:
+        """`literals` are the constants that are part of a formula, and no weights."""
         super().__init__(graph)
+        self._literals = literals
         self.forms: set[Format] = set()  # every type in which a precise node stores a value
         self.spent = self._work = 0  # exact values computed: so far, and in this evaluation
         self._way, self._doubt, self._is_precise = Way(), Doubt(), False
@@ -146,6 +148,8 @@ class Referee(Interpreter):
             array = lift(array) if key[1] else array
             if key[1] or stored_size(value) <= _LARGEST_KEPT:
                 self._constants[key] = array
+        if value in self._literals:
+            return retyped(array, np.float64)
         return self._way.weight(array) if is_floating(array) and array.itemsize == 8 else array
 
     def stack(self, items: list[Any], axis: int) -> Any:

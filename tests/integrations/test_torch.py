@@ -173,6 +173,13 @@ def log_beta(a, b):
 
 
 @pytest.mark.slow
+def test_a_tail_that_is_lost_beside_a_table_of_ours_is_reported():
+    module = unary(lambda x: 1 - torch.igamma(x * 0.125, x))
+    result = onnx_stable.export_torch(module, torch.tensor([30.0]))
+    assert "not as accurate as float64" in result.warnings[0]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("in_float32", [False, True], ids=["as given", "with a type of its own"])
 def test_a_difference_that_cancels_is_reported(in_float32):
     def function(a, b):
