@@ -9,8 +9,9 @@ from typing import Any
 import onnx
 
 from onnx_stable._build.builder import builder_of
+from onnx_stable._build.stencils import Stencil
 from onnx_stable._files.wire import header, text_field
-from onnx_stable._graph.operators import MADE_BY
+from onnx_stable._graph.operators import MADE_BY, STENCIL
 from onnx_stable._graph.ports import TWIN
 from onnx_stable._graph.protos import Names, set_nodes
 from onnx_stable._graph.values import Body, Node, Reference, Value
@@ -89,6 +90,9 @@ class Writer:
         return self.name(value, self._names.fresh(f"{self.stem}/out"))
 
     def _write(self, node: Node, inputs: list[str], value: Value, wanted: str) -> None:
+        if node.op == STENCIL:
+            self._write_steps(node.attributes["stencil"], inputs, value, wanted)
+            return
         stem = f"{self.stem}/{node.op.rpartition('::')[2]}"
         outputs = []
         for output in node.outputs:
@@ -104,6 +108,13 @@ class Writer:
         self._append(node.op, inputs, outputs, name, rest)
         if node.op == "If":
             self.ifs.add(name)
+
+    def _write_steps(self, stencil: Stencil, names: list[str], value: Value, wanted: str) -> None:
+        for step in stencil.steps:
+            name = self._names.fresh(f"{self.stem}/{step[0]}")
+            names.append(wanted if wanted and step is stencil.steps[-1] else name)
+            self._append(step[0], [names[at] for at in step[1]], names[-1:], name)
+        self.written[value] = names[-1]
 
     def _append(
         self, op: str, inputs: list[str], outputs: list[str], name: str, rest: bytes = b""

@@ -16,6 +16,7 @@ OP_PREFIX = "Stable"
 STANDARD_DOMAINS = ("", "ai.onnx")
 NEWEST_OPSET = 29  # the last opset whose operators were read when the rules were written
 OLDEST_OPSET = 7  # before it, arithmetic broadcasts by attribute
+STENCIL = "planned::Stencil"  # several elementwise nodes, until they are written
 MADE_BY = "onnx-stable: "  # starts the doc_string of a node that a rule makes; only reports read it
 
 
@@ -90,7 +91,7 @@ _ROWS = {
     "Add Mean Sub Sum": Op(_BROADCAST, 1),
     "Max Min": Op(_BROADCAST, 1, is_exact=True),
     "Where": Op(_BROADCAST, 1, moves=True, is_exact=True),
-    "Div Mul": Op(_BROADCAST),
+    f"Div Mul {STENCIL}": Op(_BROADCAST),
     "Mod": Op(_BROADCAST, decides=True),
     "Pow": Op(_BROADCAST, multiplies=True),
     "And Or Xor": Op(_BROADCAST, is_exact=True),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
+from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import cast
 
@@ -138,9 +139,9 @@ def set_nodes(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto | bytes]) -
 def reorder_nodes(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto | bytes]) -> None:
     """As `set_nodes`, for messages that are the graph's own, which saves a copy of each."""
     own = {id(node): place for place, node in enumerate(nodes) if not isinstance(node, bytes)}
-    places = [own.get(id(node), len(nodes)) for node in graph.node]
+    places = array("l", (own.get(id(node), len(nodes)) for node in graph.node))
     del own
-    places += (place for place, node in enumerate(nodes) if isinstance(node, bytes))
+    places.extend(place for place, node in enumerate(nodes) if isinstance(node, bytes))
     for start in range(0, len(nodes), 1024):
         graph.MergeFromString(
             b"".join(x for x in nodes[start : start + 1024] if isinstance(x, bytes))

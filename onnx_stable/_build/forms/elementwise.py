@@ -22,6 +22,7 @@ from onnx_stable._build.builder import (
     where,
 )
 from onnx_stable._build.fused import fused, has_fused_ops, labelled
+from onnx_stable._build.stencils import stenciled
 from onnx_stable._graph.dtypes import FLOAT64
 from onnx_stable._graph.values import Value
 
@@ -51,11 +52,16 @@ def _one_plus(x: Value) -> Value:
     return abs(1 + x)
 
 
+def _rational_log1p(e: Value) -> Value:
+    """A minimax fit within 2.1e-8 from 0 to 1. On a CPU, a Log alone takes as long as all of it."""
+    inner = (e + 5.10442963) - 1.53171286 / (e + 1.87189789)
+    return e / (1 + e * (0.251545499 + 1.06491041 / inner))
+
+
 def _log1p_of_fraction(e: Value) -> Value:
     """log(1 + e) for e in [0, 1]."""
-    if e.dtype != FLOAT64:  # a minimax fit within 2.1e-8; a Log alone takes as long as all of it
-        inner = (e + 5.10442963) - 1.53171286 / (e + 1.87189789)
-        return e / (1 + e * (0.251545499 + 1.06491041 / inner))
+    if e.dtype != FLOAT64:
+        return stenciled(_rational_log1p, e)
     # The second term is what rounding 1 + e dropped.
     u = _one_plus(e)
     corrected = log(u) + (e - (u - 1))
