@@ -339,7 +339,7 @@ def _power(value: Value) -> Term | None:
         return None
     if not base.is_nonnegative and abs(power) > _HIGHEST_SIGNED_POWER:
         return None
-    if abs(power) > _FEW_FACTORS and divides_by_its_own_part(base):
+    if abs(power) > 2 and divides_by_its_own_part(base):
         # Raised apart, what cancels would round that many times as much.
         base = Group.term(value.graph, base.unit) * base.coefficient
     return base**power

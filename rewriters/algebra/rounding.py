@@ -21,7 +21,16 @@ from onnx_stable._graph.values import Node, Value
 from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.reading import follows_exponential, read
-from onnx_stable.rewriters.algebra.terms import Atom, Difference, Plain, Sum, Term, plain
+from onnx_stable.rewriters.algebra.terms import (
+    Atom,
+    Difference,
+    MatMul,
+    Moved,
+    Plain,
+    Sum,
+    Term,
+    plain,
+)
 
 _MOST_VISITED = 32
 _KEEPING_ERROR = (SAME_SHAPE | BROADCASTING | REDUCING | SELECTING) - COMPARING - {"Log"}
@@ -77,11 +86,11 @@ def divides_out_its_own_error(term: Term) -> bool:
 
 @memoized
 def _parts(term: Term) -> frozenset[tuple[Atom | Value, bool]]:
-    """Its atoms and exponents, through sums, and whether each is above the line."""
+    """Its atoms and exponents, through sums and moves, and whether each is above the line."""
     parts: set[tuple[Atom | Value, bool]] = {(x, weight > 0) for x, weight in term.exponent}
     for atom, power in term.factors:
         parts.add((atom, power > 0))
-        for addend in atom.terms if isinstance(atom, Sum) else ():
+        for addend in atom.operands if isinstance(atom, Sum | MatMul | Moved) else ():
             parts |= {(part, is_above == (power > 0)) for part, is_above in _parts(addend)}
     return frozenset(parts)
 

@@ -87,6 +87,7 @@ def scaled_term(evaluator: Evaluator, term: Term, normalised: Axes | None = None
     # Large scales first: they may cancel exactly, and small ones would not survive beside them.
     scales = [evaluator.exponent(term) if term.exponent else None]
     scales += [part.scale * power for _, power, part in parts if part.scale]
+    has_two_scales = len(term.exponent) + len(scales) > 2
     wholes = [evaluator.constant(offset)] if offset else []
     above: list[Value] = []
     below: list[Value] = []
@@ -97,7 +98,10 @@ def scaled_term(evaluator: Evaluator, term: Term, normalised: Axes | None = None
         mantissa = part.mantissa
         if power % 1 and not is_nonnegative(atom):
             mantissa = scaled.without_negative_zero(mantissa, part.scale)
-        is_alone = count == power == abs(coefficient) == 1
+        # Exact scales put their rounding into the mantissa, which needs room for that.
+        is_alone = count == power == abs(coefficient) == 1 and not (
+            evaluator.has_exact_scales and has_two_scales
+        )
         if count > _MOST_TAME_FACTORS or not (part.tame or is_alone):
             ordinary = 0 if count > _MOST_TAME_FACTORS else ORDINARY_LEVEL
             sized = scaled.tamed(Scaled(mantissa, None), ordinary)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from onnx_stable._analysis.idioms import squared
 from onnx_stable._build.forms.reductions import has_fused_gradient
 from onnx_stable._graph.constants import split_constant, uniform
 from onnx_stable._graph.dtypes import FLOAT16
@@ -48,7 +49,7 @@ def _huge_meets_tiny(root: Value) -> bool:
     # Weights are told at a glance, which saves walking back from the other operand.
     if not all(each.op for each in root.inputs) or not all(map(follows_exponential, root.inputs)):
         return False
-    if not (term := _read_through(root)):
+    if squared(root) or not (term := _read_through(root)):  # one value is never both
         return False
     a, b = map(reach_at, root.inputs)
     b = b.reciprocal() if root.op == "Div" else b

@@ -198,6 +198,8 @@ ONCE_HARMED = {
     "two logarithms that nearly cancel": {12643: 3, 19382: 1, 29568: 1, 39035: 1},
     "a NaN that the original drops": {11667: 1, 11932: 1, 15107: 1, 21193: 2, 33180: 1, 42963: 1},
     "a maximum or a clamp that the CPU kept in float32": {8323: 1, 37482: 3},
+    "the largest weight, with no room for a rounding": {32724: 2},
+    "the cube of a quotient that cancels": {34055: 2},
     "shares of 0 beside one that is lost": {37485: 1},
     "exponents that cancel, and take their shape with them": {24486: 1},
 }
