@@ -9,6 +9,7 @@ from onnx_stable._analysis.idioms import squared, without_casts
 from onnx_stable._graph import dims
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.memo import memoized
+from onnx_stable.rewriters.algebra.cancelling import share_of
 from onnx_stable.rewriters.algebra.gaussians import without_square
 from onnx_stable.rewriters.algebra.reach import Degree, reach
 from onnx_stable.rewriters.algebra.terms import (
@@ -30,6 +31,7 @@ from onnx_stable.rewriters.algebra.terms import (
     SoftmaxRest,
     Sum,
     Term,
+    is_nonnegative,
     power_of_e,
     shape,
 )
@@ -144,6 +146,9 @@ def _from_constant(constant: Term, other: Term) -> Term | None:
     if abs(k) > abs(c):
         return None
     rest = complement(other.unit) if (c > 0) != (k > 0) else None
+    if rest is None and (c > 0) != (k > 0) and other.factors and not other.exponent:
+        inverse = complement(other.unit**-1)  # 1 - 1 / p = -(1 - p) / p
+        rest = inverse and -inverse * other.unit
     if growth := _tanh_argument(other.unit):
         rest = logistic(growth ** (2 if (c > 0) == (k > 0) else -2)) * 2
     if growth := _argument_of("Erf", other.unit):
@@ -172,6 +177,10 @@ def complement(p: Term) -> Term | None:
     graph, atom = p.graph, p.sole
     if p.is_constant:
         return Term(graph, 1 - p.coefficient) if 0 <= p.coefficient <= 1 else None
+    if p.coefficient == 1 and isinstance(whole := share_of(p), Sum) and is_nonnegative(whole):
+        own = p.without(whole)
+        others = [each for each in whole.terms if each != own]
+        return add(others) / whole.as_term() if len(others) < len(whole.terms) else None
     if p.coefficient != 1 or p.exponent:
         return None
     if atom is None:
@@ -181,6 +190,8 @@ def complement(p: Term) -> Term | None:
             return logistic(odds**-1)
         case Normal(growth):
             return Normal.term(graph, growth**-1)
+        case Difference(first, second) if first.is_constant:
+            return second
         case Softmax():
             return SoftmaxRest.term(graph, p)
         case SoftmaxRest(softmax):

@@ -369,3 +369,15 @@ def test_float16_squares_still_cancel_a_product(product, mode):
 def test_the_logarithm_of_a_winning_share_keeps_its_digits(mode):
     model = sketch(lambda x, y: log((t := (1 - sigmoid(x)) * softmax(y)) / t.sum()), shape=ROW)
     assert_fixed(model, {"x": np.array([[20, 35, 37, 39]], F32), "y": WEIGHTS}, mode, atol=0)
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        lambda x: 1 - (1 - exp(x)),
+        lambda x: 1 / (0.5 * (1 + op.Erf(x * -0.25))) - 1,
+        lambda x: 1 - (p := sigmoid(-x)) / (p + sigmoid(x * 1.5)),
+    ],
+)
+def test_what_is_taken_from_one_keeps_its_digits(rest, mode):
+    assert_fixed(sketch(lambda x: log(rest(x)), shape=ROW), {"x": TAIL}, mode)

@@ -56,7 +56,8 @@ def log_softmax(x: Value, axes: Axes, *, by_hand: bool) -> Value:
 def log_of_shares(terms: Scaled, axes: Axes) -> Value:
     """log(t / sum(t)). With the largest term out of the sum, a result near 0 keeps its digits."""
     builder = builder_of(terms.any_part)
-    shift = scaled.shift_for(builder.reduce("ReduceMax", scaled.level(terms), axes), 0)
+    peak = builder.reduce("ReduceMax", scaled.level(terms), axes)
+    shift = where(abs(peak) > largest(peak.dtype), 0, floor(peak))
     below = _below_maximum(
         scaled.level(Scaled(terms.mantissa, terms.scale_or_zero() - shift)), axes
     )
