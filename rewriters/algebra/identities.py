@@ -190,8 +190,6 @@ def complement(p: Term) -> Term | None:
             return logistic(odds**-1)
         case Normal(growth):
             return Normal.term(graph, growth**-1)
-        case Difference(first, second) if first.is_constant:
-            return second
         case Softmax():
             return SoftmaxRest.term(graph, p)
         case SoftmaxRest(softmax):

@@ -75,7 +75,7 @@ def _log_of_product(evaluator: Evaluator, term: Term) -> Value:
     if hyperbolic := as_power_of_cosh(term):
         growth, power, coefficient = hyperbolic
         return elementwise.log_cosh(evaluator.exponent(growth)) * power + math.log(coefficient)
-    if coefficient > 0 and (odds := _odds_of_share(term)):
+    if coefficient > 0 and (odds := odds_of_share(term)):
         return elementwise.log_sigmoid(evaluator.log(odds[0])) + math.log(coefficient / odds[1])
     if coefficient > 0 and (raised := _log_of_power(evaluator, term)):
         return raised + math.log(coefficient)
@@ -154,7 +154,7 @@ def _factored(total: Sum) -> Term:
     return common * Sum.term(total.graph, tuple(each / common for each in total.terms))
 
 
-def _odds_of_share(term: Term) -> tuple[Term, float] | None:
+def odds_of_share(term: Term) -> tuple[Term, float] | None:
     """For a multiple of t / (c t + u), whose logarithm may be tiny: c t / u, and c."""
     total = share_of(term)
     if not isinstance(total, Sum) or len(total.terms) != 2 or not is_nonnegative(total):

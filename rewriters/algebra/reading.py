@@ -62,6 +62,7 @@ from onnx_stable.rewriters.algebra.terms import (
     plain,
     power_of_e,
 )
+from onnx_stable.rewriters.spellings import multiple, sums
 
 Reader = Callable[[Value], Term | None]
 _READERS: dict[str, Reader] = {}
@@ -366,13 +367,14 @@ def _is_flat(term: Term) -> bool:
 def is_mirrored(value: Value) -> bool:
     """Does it compare a * b with transpose(a) * b? The two are equal wherever a stays in place."""
     a, b = value.inputs
-    return a.op in ("Mul", "Div") and a is not b and _differ_by_a_move(a, b)
+    is_alike = a.op in ("Mul", "Div") and a is not b and _differ_by_a_move(a, b)
+    return is_alike and follows_exponential(a)
 
 
 @memoized
 def _differ_by_a_move(a: Value, b: Value) -> bool:
     if any(x.op in SELECTING and x.inputs[0] is y for x, y in ((a, b), (b, a))):
-        return follows_exponential(a)
+        return True
     if a.op != b.op or a.op not in BROADCASTING or len(a.inputs) != len(b.inputs):
         return False
     orders = (b.inputs, b.inputs[::-1]) if a.op in ("Add", "Mul") else (b.inputs,)
@@ -380,10 +382,22 @@ def _differ_by_a_move(a: Value, b: Value) -> bool:
     return any(all(x is y or _differ_by_a_move(x, y) for x, y in each) for each in pairs)
 
 
+def _without_constants(total: Value) -> Term | None:
+    """y, for 1 - (1 - y), whose inner difference would read as an atom that hides the y."""
+    if not any(x.op in ("Add", "Sub") and split_constant(x) for x in total.inputs):
+        return None
+    for constant, parts, _ in sums(multiple(total))[1:] if split_constant(total) else ():
+        if not constant and len(parts) == 1 and not parts[0][1].moves:
+            return read(parts[0][1].core) * parts[0][0]
+    return None
+
+
 @_reads("Add", "Sub", "Sum", "Mean")
 def _sum(value: Value) -> Term | None:
     if value.op == "Sub" and is_mirrored(value):
         return None
+    if (own := _without_constants(value)) is not None:
+        return own
     terms = [_settled(each) for each in value.inputs]
     if any(term.is_constant and term.coefficient for term in terms) and all(map(_is_flat, terms)):
         return None  # what 1 - prod(x) loses is lost in x, where a pattern looks for it

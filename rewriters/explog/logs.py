@@ -18,7 +18,7 @@ from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra import terms
 from onnx_stable.rewriters.algebra.cancelling import share_of
 from onnx_stable.rewriters.algebra.identities import simplify
-from onnx_stable.rewriters.algebra.logarithms import as_power_of_cosh
+from onnx_stable.rewriters.algebra.logarithms import as_power_of_cosh, odds_of_share
 from onnx_stable.rewriters.algebra.moves import AsIn
 from onnx_stable.rewriters.algebra.reading import (
     LOGARITHMS,
@@ -154,7 +154,7 @@ def _log_of_normaliser(root: Value) -> _Site | None:
             continue
         is_named = isinstance(term.sole, terms.Logistic | terms.Softmax)
         is_share = above and term.is_nonnegative and isinstance(share_of(term), terms.Sum)
-        if as_log_of_increment(root) and not (is_share or is_named):
+        if as_log_of_increment(root) and not (is_named or odds_of_share(term)):
             return None  # its own rule keeps the digits of a small increment
         if is_share or (is_large and (is_named or _has_a_total(total))):
             return _Site(root, term, sign, total)
