@@ -151,8 +151,9 @@ class _Attempt:
         Editor(graph, edit).apply()
         self._functions |= builder.functions
         plan = Plan(self._read(target)[0], rules, lambda place: None, {})
-        found = {each.output for each in plan.sites} | {each.output for each in plan.skipped}
-        if not found <= {output for _, output in self._skipped}:
+        left = {each.output: each.rule for each in self._skipped.values()}
+        is_new_site = any(left.get(site.output) != site.rule for site in plan.sites)
+        if is_new_site or any(each.output not in left for each in plan.skipped):
             del main.node[:], main.value_info[:]
             main.MergeFrom(before)
 
