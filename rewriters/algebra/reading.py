@@ -397,7 +397,7 @@ def _sum(value: Value) -> Term | None:
     if value.op == "Sub" and is_mirrored(value):
         return None
     if (own := _without_constants(value)) is not None:
-        return own
+        return _if_exponential(own, own)
     terms = [_settled(each) for each in value.inputs]
     if any(term.is_constant and term.coefficient for term in terms) and all(map(_is_flat, terms)):
         return None  # what 1 - prod(x) loses is lost in x, where a pattern looks for it
