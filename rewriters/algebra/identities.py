@@ -9,7 +9,6 @@ from onnx_stable._analysis.idioms import squared, without_casts
 from onnx_stable._graph import dims
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.memo import memoized
-from onnx_stable.rewriters.algebra.cancelling import share_of
 from onnx_stable.rewriters.algebra.gaussians import without_square
 from onnx_stable.rewriters.algebra.reach import Degree, reach
 from onnx_stable.rewriters.algebra.terms import (
@@ -31,7 +30,6 @@ from onnx_stable.rewriters.algebra.terms import (
     SoftmaxRest,
     Sum,
     Term,
-    is_nonnegative,
     power_of_e,
     shape,
 )
@@ -177,10 +175,6 @@ def complement(p: Term) -> Term | None:
     graph, atom = p.graph, p.sole
     if p.is_constant:
         return Term(graph, 1 - p.coefficient) if 0 <= p.coefficient <= 1 else None
-    if p.coefficient == 1 and isinstance(whole := share_of(p), Sum) and is_nonnegative(whole):
-        own = p.without(whole)
-        others = [each for each in whole.terms if each != own]
-        return add(others) / whole.as_term() if len(others) < len(whole.terms) else None
     if p.coefficient != 1 or p.exponent:
         return None
     if atom is None:

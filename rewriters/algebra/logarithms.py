@@ -79,6 +79,9 @@ def _log_of_product(evaluator: Evaluator, term: Term) -> Value:
         return elementwise.log_sigmoid(evaluator.log(odds[0])) + math.log(coefficient / odds[1])
     if coefficient > 0 and (raised := _log_of_power(evaluator, term)):
         return raised + math.log(coefficient)
+    if isinstance(atom, Normal) and coefficient == 2:
+        far = evaluator.log(term.unit) + math.log(2)
+        return gaussian.log1p_erf(evaluator.exponent(atom.growth), far)
     if cancels_a_mask(term) and term.is_nonnegative:
         apart = unmasked(evaluator, term)
         return evaluator.log(apart.rest) + apart.offset(evaluator)

@@ -72,7 +72,7 @@ def test_a_disabled_form_is_not_emitted_inside_another_site(name, formula, mode)
     [
         ("Log(Sigmoid(x))", 14),
         ("Log(1 - Exp(x))", 40),
-        ("Log(1 + Erf(x))", 60),
+        ("Log(1 + Erf(x))", 74),
         ("Log(Erf(x + 1) - Erf(x))", 150),
     ],
 )

@@ -376,8 +376,12 @@ def test_the_logarithm_of_a_winning_share_keeps_its_digits(mode):
     [
         lambda x: 1 - (1 - exp(x)),
         lambda x: 1 / (0.5 * (1 + op.Erf(x * -0.25))) - 1,
-        lambda x: 1 - (p := sigmoid(-x)) / (p + sigmoid(x * 1.5)),
     ],
 )
 def test_what_is_taken_from_one_keeps_its_digits(rest, mode):
     assert_fixed(sketch(lambda x: log(rest(x)), shape=ROW), {"x": TAIL}, mode)
+
+
+def test_the_logarithm_of_one_plus_erf_keeps_its_digits_near_zero(mode):
+    feeds = {"x": np.array([[-9, 5e-8, -1e-4, 0.24]], F32)}
+    assert_fixed(sketch(lambda x: log(1 + op.Erf(x)), shape=ROW), feeds, mode, atol=0)

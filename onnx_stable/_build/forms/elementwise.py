@@ -68,10 +68,10 @@ def _log1p_of_fraction(e: Value) -> Value:
     if not builder_of(e).has("Where"):
         return corrected
     # OpenCV rounds the argument of a float64 Log to float32, which would drop a small e.
-    return near_zero(e, _WIDE_LOG1P_EDGE, lambda e: _log1p_series(e, 5), corrected)
+    return near_zero(e, _WIDE_LOG1P_EDGE, lambda e: log1p_series(e, 5), corrected)
 
 
-def _log1p_series(x: Value, count: int = 4) -> Value:
+def log1p_series(x: Value, count: int = 4) -> Value:
     """That of 2 atanh(w / 2), to this many terms."""
     w = x / (1 + x * 0.5)
     square = w * w
@@ -102,7 +102,7 @@ def _has_series(x: Value) -> bool:
 def plain_log1p(x: Value) -> Value:
     """In standard operators, for use inside another form."""
     if _has_series(x):
-        return near_zero(x, _LOG1P_EDGE, _log1p_series, log(1 + x))
+        return near_zero(x, _LOG1P_EDGE, log1p_series, log(1 + x))
     # Outside this range nothing needs correcting, and at its ends the correction is exactly 0.
     near = clip(x, -0.5, 1)
     u = _one_plus(near)
@@ -151,7 +151,7 @@ def log1mexp(x: Value) -> Value:
     if has_fused_ops(x):  # one logarithm, and then what rounding its argument dropped
         result = log(rest) + ((1 - rest) - exp(x))
     elif _has_series(x):
-        result = near_zero(-exp(x), _LOG1P_EDGE, _log1p_series, log(rest))
+        result = near_zero(-exp(x), _LOG1P_EDGE, log1p_series, log(rest))
     else:
         result = where(x > -math.log(2), log(rest), log1p(-exp(x)))
     return labelled("Log1mExp", result, x)

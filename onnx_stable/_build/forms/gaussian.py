@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from onnx_stable._build.builder import clip, exp, log, maximum, minimum, where
-from onnx_stable._build.forms.elementwise import plain_log1p, polynomial
+from onnx_stable._build.builder import builder_of, clip, exp, log, maximum, minimum, where
+from onnx_stable._build.forms.elementwise import log1p_series, plain_log1p, polynomial
 from onnx_stable._build.forms.scaled import Scaled
 from onnx_stable._build.fused import fused, has_fused_ops, labelled
 from onnx_stable._graph.dtypes import FLOAT64
@@ -59,6 +59,13 @@ def _log_ndtr(x: Value) -> Value:
 def log_ndtr(x: Value) -> Value:
     """The logarithm of the standard normal distribution function."""
     return fused("LogNdtr", _log_ndtr, x)[0]
+
+
+def log1p_erf(u: Value, far: Value) -> Value:
+    """Near 0, where the log 2 in `far` cancels. onnxruntime has no Erf in float64."""
+    if u.dtype == FLOAT64:
+        return far
+    return where(abs(u) < 0.25, log1p_series(builder_of(u).op("Erf", u)), far)
 
 
 def _of_size(a: Value) -> Value:
