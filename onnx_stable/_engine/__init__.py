@@ -117,7 +117,7 @@ class _Attempt:
         for round_number in itertools.count():
             graph, builder = self._read(target)
             plan = Plan(graph, rules, refusal_of, self._inliner.function_of)
-            self._own_names = self._own_names or set(graph.names)
+            self._own_names = self._own_names or graph.names
             self._has_bodies |= len(graph.scopes) > 1 or builder.has_branched
             if round_number == _MOST_ROUNDS and plan.sites:
                 origins = {self._origin(site.output) for site in plan.sites}

@@ -95,7 +95,7 @@ class Graph(Context):
 
     def release(self) -> None:
         """Free the large tables now. The graph is full of cycles, so it would keep them long."""
-        self.names.clear()
+        self.names = set()
         self.memo.clear()
         self.forms.clear()
         for scope in self.scopes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import cast
 
 import onnx
@@ -154,8 +154,8 @@ def reorder_nodes(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto | bytes
 class Names:
     """Hands out names that nothing in the model has, in any scope."""
 
-    def __init__(self, taken: set[str]) -> None:
-        self._taken = taken
+    def __init__(self, taken: Container[str]) -> None:
+        self._taken, self._given = taken, set[str]()
         self._counts: dict[str, int] = {}
 
     @classmethod
@@ -168,8 +168,8 @@ class Names:
 
     def fresh(self, stem: str) -> str:
         name = stem
-        while name in self._taken:
+        while name in self._given or name in self._taken:
             self._counts[stem] = self._counts.get(stem, 0) + 1
             name = f"{stem}_{self._counts[stem]}"
-        self._taken.add(name)
+        self._given.add(name)
         return name

@@ -49,7 +49,7 @@ class _Converted:
         self._weights = weights
         self._plan, self._model = plan, plan.model
         self._graph, self._narrow = plan.model.graph, plan.model.dtype
-        self._names = protos.Names(set(self._graph.names))
+        self._names = protos.Names(self._graph.names)
         self._targets: dict[Scope, onnx.GraphProto] = {}
         self._renamed: dict[Value, str] = {}
         self._made: dict[Hashable, str] = {}
