@@ -90,9 +90,9 @@ def without_normalisers(term: Term) -> Term:
         return term
     inner = total.inner
     for atom, power in total.inner.factors:
-        is_along = isinstance(atom, Softmax) and atom.axes == total.axes and inner.sole is None
         # A power would multiply the logits, and round them, before they are shifted.
-        if isinstance(atom, Softmax) and is_along and abs(power) == 1:
+        is_factor = abs(power) == 1 and inner.sole is None
+        if is_factor and isinstance(atom, Softmax) and atom.axes == total.axes:
             inner = inner.without(atom) * atom.weights**power
     if inner.shape != total.inner.shape:  # the exponents have cancelled, and their shape with them
         return term

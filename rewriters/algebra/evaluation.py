@@ -54,8 +54,9 @@ _ORDINARY_FACTOR = 9.0  # as a logarithm
 class Evaluator:
     """Computes in one type, float32 or float64."""
 
-    def __init__(self, builder: Builder, dtype: int, has_exact_scales: bool) -> None:
-        self.builder, self.dtype, self.has_exact_scales = builder, dtype, has_exact_scales
+    def __init__(self, builder: Builder, dtype: int, exact_scales: bool, subnormals: bool) -> None:
+        self.builder, self.dtype, self.has_exact_scales = builder, dtype, exact_scales
+        self._keeps_subnormals = subnormals
         self.graph, self.memo = builder.graph, builder.graph.memo
 
     def lift(self, value: Value) -> Value:
@@ -153,10 +154,8 @@ class Evaluator:
         return weighted or self._share(term) or self._share_beside_a_sink(term)
 
     def gradual(self, p: Term) -> Value:
-        """A hand-written softmax keeps its subnormal shares, as it had them."""
-        if isinstance(p.sole, Softmax) and p.sole.by_hand:
-            return reductions.gradual_softmax(self.logits(p.sole), p.sole.axes) * p.coefficient
-        return self.value(p)
+        """The value, in which a hand-written softmax keeps its subnormal shares."""
+        return _evaluator(self.graph, self.dtype, self.has_exact_scales, True).value(p)
 
     def _weighted_softmax(self, term: Term) -> Value | None:
         """g * p, just as the model has it, where p came from a Softmax operator."""
@@ -182,6 +181,8 @@ class Evaluator:
                 return builder.op("Tanh", self.exponent(growth))
             case Softplus(odds):
                 return elementwise.softplus(self.exponent(odds))
+            case Softmax(_, axes, True) if self._keeps_subnormals:
+                return reductions.gradual_softmax(self.logits(atom), axes)
             case Softmax(_, axes, by_hand):
                 return reductions.softmax(self.logits(atom), axes, by_hand=by_hand)
             case Difference(first, second) if first.is_constant:
@@ -222,7 +223,9 @@ class Evaluator:
         total = share_of(term)
         if not isinstance(total, Reduced):
             return None
-        return self.normalised(term, total, reductions.shares)
+        return self.normalised(
+            term, total, functools.partial(reductions.shares, gradual=self._keeps_subnormals)
+        )
 
     def _share_beside_a_sink(self, term: Term) -> Value | None:
         """exp(x) / (sum(exp(x)) + s), for s >= 0: the sum's own terms, times one factor per row."""
@@ -252,11 +255,13 @@ def _fits(term: Term) -> bool:
     return not _can_overflow(term) or (share_of(term) is not None and term.is_nonnegative)
 
 
-def evaluator_for(root: Value, term: Term, *, exact_scales: bool = False) -> Evaluator:
+def evaluator_for(
+    root: Value, term: Term, *, exact_scales: bool = False, subnormals: bool = False
+) -> Evaluator:
     dtype = FLOAT64 if term.is_wide else builder_of(root).working_type(root)
-    return _evaluator(root.graph, dtype, exact_scales)
+    return _evaluator(root.graph, dtype, exact_scales, subnormals)
 
 
 @memoized
-def _evaluator(graph: Context, dtype: int, exact_scales: bool) -> Evaluator:
-    return Evaluator(builder_of(graph.absent), dtype, exact_scales)
+def _evaluator(graph: Context, dtype: int, exact_scales: bool, subnormals: bool) -> Evaluator:
+    return Evaluator(builder_of(graph.absent), dtype, exact_scales, subnormals)

@@ -15,7 +15,7 @@ from onnx_stable.rewriters.algebra.evaluation import evaluator_for
 from onnx_stable.rewriters.algebra.reach import Reach, reach, safe_exponent
 from onnx_stable.rewriters.algebra.reading import filled, follows_exponential, read
 from onnx_stable.rewriters.algebra.rounding import divides_out_its_own_error, is_magnified
-from onnx_stable.rewriters.algebra.terms import NormalRatio, Plain, Softmax, Term, holds_a, plain
+from onnx_stable.rewriters.algebra.terms import NormalRatio, Plain, Term, holds_a, plain
 from onnx_stable.rewriters.rule import Fix
 
 # Nothing is huge without one of these, or without a division by something tiny.
@@ -66,11 +66,8 @@ def _with_cancelled(root: Value, term: Term, result: Value) -> Value:
 
 def stable_value(root: Value, term: Term) -> Value:
     """The term, computed safely in the root's shape."""
-    evaluator = evaluator_for(root, term, exact_scales=subtracts_rounded_terms(term))
-    term = _checked(root, term)
-    if isinstance(term.sole, Softmax) and is_magnified(root):
-        return evaluator.gradual(term)
-    return evaluator.value(term)
+    needs = {"exact_scales": subtracts_rounded_terms(term), "subnormals": is_magnified(root)}
+    return evaluator_for(root, term, **needs).value(_checked(root, term))
 
 
 def stable_log(root: Value, term: Term) -> Value:

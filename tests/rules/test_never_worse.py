@@ -343,8 +343,9 @@ def test_beside_an_infinite_weight_the_other_shares_stay_zero(mode):
 @pytest.mark.parametrize(
     "use", [lambda p, w: p * w, lambda p, w: p @ w.T, lambda p, w: p / (1 / w)]
 )
-def test_a_large_factor_still_lifts_a_subnormal_share(use, mode):
-    model = sketch(lambda x, w: use(exp(x) / exp(x).sum(), w), shape=ROW)
+@pytest.mark.parametrize("term", [exp, lambda x: exp(x) * (x > -90).cast(F32)])
+def test_a_large_factor_still_lifts_a_subnormal_share(term, use, mode):
+    model = sketch(lambda x, w: use((t := term(x)) / t.sum(), w), shape=ROW)
     feeds = {"x": np.array([[9, -79.5, -80, 0]], F32), "w": np.array([[0, 1e37, 1e37, 0]], F32)}
     assert_kept(model, feeds, mode)
 

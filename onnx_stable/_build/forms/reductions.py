@@ -100,11 +100,12 @@ def weighted_softmax(x: Value, weights: Value, axes: Axes) -> Value:
     return fused("WeightedSoftmax", _weighted_softmax, x, weights, across=axes)[0]
 
 
-def shares(terms: Scaled, axes: Axes) -> Value:
+def shares(terms: Scaled, axes: Axes, *, gradual: bool) -> Value:
     """t / sum(t)"""
-    if terms.mantissa is None:
-        return softmax(terms.any_part, axes, by_hand=True)
-    return weighted_softmax(terms.scale_or_zero(), terms.mantissa, axes)
+    x = terms.scale_or_zero()
+    if terms.mantissa:
+        return weighted_softmax(x, terms.mantissa, axes)
+    return gradual_softmax(x, axes) if gradual else softmax(x, axes, by_hand=True)
 
 
 def _log_sum_exp(x: Value, axes: Axes, keep: bool | Reference) -> Value:
