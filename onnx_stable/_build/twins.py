@@ -26,7 +26,7 @@ def state_twin(
     builder = builder_of(state)
     value = builder.op(TWIN, state, part=part, dtype=dtype)
     value.dtype = dtype
-    builder.carried[value] = payloads
+    builder.carried.setdefault(value, payloads)  # an accepted site may rely on the first
     return assume_shape(value, shape_of(state))
 
 

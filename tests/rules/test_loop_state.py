@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from harness import assert_fixed, rewritten, run
 from onnx import helper
-from sketch import F32, F64, Graph, Tensor, exp, log, op, sigmoid, softmax
+from sketch import F32, F64, Graph, Tensor, exp, log, op, parsed, sigmoid, softmax
 
 STEPS, SIZE = 48, 3
 
@@ -157,3 +157,18 @@ HEALTHY = {
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_state_that_stays_in_range_is_left(name):
     assert rewritten(looped("Scan", *HEALTHY[name])).sites == []
+
+
+def test_sites_of_two_kinds_share_one_carried_state():
+    model = parsed("""g (float[3] x, float[3] m) => (float[3] a, float[3] b, float[3] l) {
+        p = Sigmoid(x)
+        one = Constant<value = float {1}>()
+        last, products = Scan(one, p) <num_scan_inputs = 1, body =
+            step (float state, float factor) => (float next, float out) {
+                next = Mul(state, factor) out = Identity(next) }>
+        l = Log(products) e = Exp(l) t = Mul(m, e) total = ReduceSum(t) a = Div(t, total)
+        b = Log(a)
+    }""")
+    feeds = {"x": np.array([-200, 0, 0], np.float32), "m": np.ones(3, np.float32)}
+    shares, _, _ = run(rewritten(model).model, feeds)
+    np.testing.assert_allclose(shares, np.array([4, 2, 1]) / 7, rtol=1e-4)
