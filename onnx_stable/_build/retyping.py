@@ -40,11 +40,11 @@ def retype(region: Region, dtype: int, compute: Compute = again) -> dict[Value, 
     return {value: converted(made[value], value.dtype) for value in region.outputs}
 
 
-def lifted(value: Value, dtype: int = FLOAT32) -> Value:
+def lifted(value: Value) -> Value:
     number = uniform(value) if value.node is None or value.op == "Constant" else None
     if number is not None and value.tensor is not None and not value.tensor.dims:
-        return builder_of(value).constant(number, dtype)
-    return builder_of(value).cast(value, dtype)
+        return builder_of(value).constant(number, FLOAT32)
+    return builder_of(value).cast(value, FLOAT32)
 
 
 def recomputed(value: Value, wide: Callable[[Value], Value]) -> Value:
