@@ -2,6 +2,7 @@
 
 #include "cpu/tasks.h"
 #include "cpu/transfer.h"
+#include "cpu/wide_vec.h"
 
 namespace onnx_stable {
 namespace {
@@ -14,7 +15,7 @@ constexpr bool kHasQuickForm<Function, std::void_t<decltype(Function::quick_limi
 // `count` is a multiple of the vector width.
 template <class Function, class C>
 OS_NOINLINE void map_vectors(const C* a, const C* b, C* out, int64_t count) {
-  using V = Vec<C>;
+  using V = WideVec<C>;
   if constexpr (kHasQuickForm<Function>) {
     const V limit(Function::quick_limit);
     V widest(0);
@@ -40,7 +41,7 @@ OS_NOINLINE void map_vectors(const C* a, const C* b, C* out, int64_t count) {
 template <class C>
 OS_INLINE const C* padded_input(const Problem& problem, int input, const Stretch& stretch,
                                 C* room) {
-  const int64_t padded = round_up(stretch.count, Vec<C>::width);
+  const int64_t padded = round_up(stretch.count, WideVec<C>::width);
   if (stretch.count == padded && is_direct<C>(problem.type, stretch)) {
     return static_cast<const C*>(problem.input[input]) + stretch.first_offset();
   }
@@ -56,7 +57,7 @@ void run_elementwise(const Problem& problem, const Pool& pool, int inputs,
   for_ranges(pool, problem.kept.count, kElementsPerTask, [&](int64_t begin, int64_t end) {
     alignas(64) C staged[3][kBlock];
     for (; begin < end; begin += kBlock) {
-      const int64_t count = least(kBlock, end - begin), padded = round_up(count, Vec<C>::width);
+      const int64_t count = least(kBlock, end - begin), padded = round_up(count, WideVec<C>::width);
       const C* in[2];
       for (int i = 0; i < inputs; ++i) {
         in[i] = padded_input(problem, i, {problem.kept, i, 0, begin, count}, staged[i]);

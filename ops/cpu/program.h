@@ -9,7 +9,7 @@ namespace {
 
 template <class Function, int Operands, class C>
 void map_step(const C* a, const C* b, const C* c, C* out, int64_t count) {
-  using V = Vec<C>;
+  using V = WideVec<C>;
   if constexpr (Operands < 3) {
     map_vectors<Function>(a, b, out, count);
   } else {
@@ -42,7 +42,7 @@ void run_program(const Problem& problem, const Pool& pool) {
 
   const int64_t per_task = kElementsPerTask / (program.length > 8 ? 4 : 1);
   for_ranges(pool, problem.kept.count, per_task, [&](int64_t begin, int64_t end) {
-    const int64_t tile = least(kTile, round_up(end - begin, Vec<C>::width));
+    const int64_t tile = least(kTile, round_up(end - begin, WideVec<C>::width));
     Scratch<C> memory(program.slots * tile);
     C* const slots = memory.get();
     const C* values[Program::kMaxSlots];
@@ -54,7 +54,7 @@ void run_program(const Problem& problem, const Pool& pool) {
     }
 
     for (; begin < end; begin += tile) {
-      const int64_t count = least(tile, end - begin), padded = round_up(count, Vec<C>::width);
+      const int64_t count = least(tile, end - begin), padded = round_up(count, WideVec<C>::width);
       for (int i = 0; i < program.tensors; ++i) {
         values[i] = padded_input(problem, i, {walks[i], 0, 0, begin, count}, slots + i * tile);
       }
