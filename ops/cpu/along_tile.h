@@ -4,6 +4,7 @@
 #include "cpu/passes.h"
 #include "cpu/tasks.h"
 #include "cpu/transfer.h"
+#include "math/shares.h"
 
 namespace onnx_stable {
 namespace {
@@ -25,6 +26,7 @@ class AlongTile {
 
   OS_NOINLINE void load(const TilePlace& place) {
     place_ = place;
+    has_terms_ = false;
     // The last span of a split row may be under a vector. It then starts early, and skips that
     // part.
     skipped_ = most(0, V::width - place.span);
@@ -58,7 +60,7 @@ class AlongTile {
     return fold_lanes(peaks, merge)[0];
   }
 
-  OS_NOINLINE typename Row::Sums sums(int64_t, const typename Row::Frame& frames) const {
+  OS_NOINLINE typename Row::Sums sums(int64_t, const typename Row::Frame& frames) {
     typename Row::Sums sums[V::width];
     const int64_t rest = place_.span % V::width;
     const auto fresh = lanes_from<C>(V::width - rest);
@@ -66,12 +68,17 @@ class AlongTile {
     for (int64_t r = 0; r < place_.rows; ++r) {
       const Vectors<C> in = vectors_of(r);
       const typename Row::Frame frame = spread_lane(frames, r);
-      sums[r] = sum_terms<Row, true>(usual, frame, in, lookahead(r));
+      if constexpr (Row::emits_shares) {
+        sums[r] = sum_terms<SumOfTerms<V>, true>(true, {}, kept_terms(r, frame), Lookahead{});
+      } else {
+        sums[r] = sum_terms<Row, true>(usual, frame, in, lookahead(r));
+      }
       if (rest == 0) continue;
       Row::add(sums[r], frame, select(fresh, V::load(in.a + last_), V(Row::padding)),
                select(fresh, V::load(in.b + last_), V(0)));
     }
     for (int64_t r = place_.rows; r < V::width; ++r) sums[r] = Row::none();
+    frames_ = frames;
     return fold_lanes(sums, [](const auto& a, const auto& b) { return Row::merge(a, b); });
   }
 
@@ -86,7 +93,15 @@ class AlongTile {
           skipped_ == 0 &&
           a == (const C*)address_of(problem_.type, problem_.input[0], offset_[0][r]);
       C* out = direct ? static_cast<C*>(problem_.output[0]) + offset_[0][r] : staged(r, 2);
-      for (int64_t i = 0, vector = 0; i < last; i += V::width, ++vector) {
+      int64_t i = 0;
+      if constexpr (Row::emits_shares) {
+        if (has_terms_ && !Row::is_rescaled(frames_, *results).lane(r)) {
+          for (const C* terms = staged(r, 2); i < last; i += V::width) {
+            (V::load(terms + i) / result[Row::last]).store(out + i);
+          }
+        }
+      }
+      for (int64_t vector = 0; i < last; i += V::width, ++vector) {
         if (!Row::has_peak) ahead.fetch<Row>(vector);
         Row::emit(result, V::load(a + i), V::load(b + i)).store(out + i);
       }
@@ -98,6 +113,19 @@ class AlongTile {
  private:
   OS_INLINE Vectors<C> vectors_of(int64_t r) const {
     return {in_[0][r], in_[Row::inputs - 1][r], V::width, place_.span / V::width};
+  }
+
+  // Of the row's whole vectors. Kept, they spare emit() its exponentials.
+  OS_INLINE Vectors<C> kept_terms(int64_t r, const typename Row::Frame frame) {
+    const Vectors<C> in = vectors_of(r);
+    const Lookahead ahead = lookahead(r);
+    C* const terms = staged(r, 2);
+    for (int64_t i = 0, vector = 0; vector < in.count; i += V::width, ++vector) {
+      ahead.fetch<Row>(vector);
+      Row::addend(frame, V::load(in.a + i), V::load(in.b + i)).store(terms + i);
+    }
+    has_terms_ = true;
+    return {terms, terms, V::width, in.count};
   }
 
   OS_INLINE int64_t tile_elements() const { return place_.rows * place_.span; }
@@ -125,6 +153,8 @@ class AlongTile {
   const int64_t room_;
   Scratch<C> staged_;
   TilePlace place_;
+  typename Row::Frame frames_;
+  bool has_terms_;
   int64_t skipped_;
   int64_t last_;  // where a row's last vector starts; it may overlap the one before
   int64_t offset_[Row::inputs][V::width];

@@ -39,6 +39,7 @@ struct RowSteps {
   using Sums = Tuple<V, 2>;
   using Result = Tuple<V, 2>;
   static constexpr int usually_zero = -1;  // a part of the frame worth a loop that does without it
+  static constexpr bool emits_shares = false;  // of the sum, so that its terms are worth keeping
 
   static OS_INLINE V key(V a, V) { return a; }
   static OS_INLINE Frame frame(V peak) { return {{peak}}; }

@@ -5,6 +5,19 @@
 
 namespace onnx_stable {
 
+// Adds terms that have been computed. The second sum is in units of 2^40, for a row in which the
+// first overflows.
+template <class V>
+struct SumOfTerms : RowSteps<V> {
+  static constexpr int inputs = 1;
+  static constexpr bool has_peak = false, emits = false;
+
+  static OS_INLINE void add(Tuple<V, 2>& sums, const Tuple<V, 1>&, V term, V) {
+    sums[0] = sums[0] + term;
+    sums[1] = mul_add(term, V(0x1p-40), sums[1]);
+  }
+};
+
 // The row's peak is of x + log|w|, roughly, so a weight can make up for a low x across the whole
 // range of the type. As in Shift, a moderate peak is taken out of the exponent field.
 template <class V>
@@ -12,14 +25,14 @@ struct WeightedSoftmax : RowSteps<V> {
   using F = FormatOf<V>;
   static constexpr int inputs = 2;
   static constexpr bool has_peak = true;
-  static constexpr bool emits = true;
+  static constexpr bool emits = true, emits_shares = true;
   static constexpr Real<V> padding = -F::infinity;
   // A frame ends with the row's peak, and a result with its sum.
   enum { base, floor, ceiling, rounder, last };
   static constexpr int usually_zero = base;
   using Frame = Tuple<V, 5>;
   using Result = Frame;
-  using Sums = Tuple<V, 2>;  // the second in units of 2^40, for a row in which the first overflows
+  using Sums = Tuple<V, 2>;
 
   static OS_INLINE V key(V x, V w) {
     const V size = magnitude(w), level = mul_add(exponent_of(size), V(kLn2), x);
@@ -46,10 +59,17 @@ struct WeightedSoftmax : RowSteps<V> {
     return split_exp(parts).times(w);
   }
 
+  static OS_INLINE V addend(const Frame& scale, V x, V w) {
+    return term(scale, x, clamp(w, V(-F::largest), V(F::largest)));  // no 0 * inf
+  }
+
   static OS_INLINE void add(Sums& sums, const Frame& scale, V x, V w) {
-    const V value = term(scale, x, clamp(w, V(-F::largest), V(F::largest)));  // no 0 * inf
-    sums[0] = sums[0] + value;
-    sums[1] = mul_add(value, V(0x1p-40), sums[1]);
+    SumOfTerms<V>::add(sums, {}, addend(scale, x, w), w);
+  }
+
+  // Is the row's sum out of range, so that emit() takes other terms than were added?
+  static OS_INLINE auto is_rescaled(const Frame& scale, const Result& row) {
+    return select(is_finite(row[last]), magnitude(row[rounder] - scale[rounder]), V(1)) > V(0);
   }
 
   static OS_INLINE Result finish(const Frame& scale, const Sums& sums) {
