@@ -134,7 +134,7 @@ def expm1(x: Value) -> Value:
 
 
 def _log_add_exp(a: Value, b: Value) -> Value:
-    return maximum(a, b) + _log1p_of_fraction(exp(-abs(saturated(a) - saturated(b))))
+    return maximum(a, b) + _log1p_of_fraction(exp(-abs(saturated(a) - b)))
 
 
 def log_add_exp(a: Value, b: Value) -> Value:

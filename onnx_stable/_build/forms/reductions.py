@@ -77,20 +77,23 @@ def softmax(x: Value, axes: Axes, *, by_hand: bool) -> Value:
 def gradual_softmax(x: Value, axes: Axes) -> Value:
     """Without the operator, which flushes a subnormal share that a large factor could lift."""
     builder = builder_of(x)
+    if has_fused_ops(x) and axes.listed:
+        return weighted_softmax(x, builder.constant(1, x.dtype), axes)
     terms = exp(_below_maximum(x, axes))
     return labelled("Softmax", terms / builder.reduce("ReduceSum", terms, axes), x)
 
 
 def _weighted_softmax(x: Value, weights: Value, across: Axes) -> Value:
-    """The fourth root of every term that counts fits the type, so those find the largest."""
+    """The root of the largest term fits the type, as does the fourth root of any that counts."""
     builder, tiny = builder_of(x), smallest_normal(x.dtype)
-    root = (abs(weights) ** 0.5) ** 0.5
-    unless_hidden = x - tiny ** (2 / 3) / root  # -inf under a weight of 0, and otherwise x
+    root = abs(weights) ** 0.5
+    unless_hidden = x - tiny ** (5 / 6) / root  # -inf under a weight of 0, and otherwise x
     shift = scaled.shift_for(builder.reduce("ReduceMax", unless_hidden, across), 0)
     quarter = exp((unless_hidden - shift) * 0.25)
-    peak = builder.reduce("ReduceMax", root * quarter, across)
-    # Only beside an infinite weight is anything added, so that it meets no 0.
-    half = (quarter / without_zero(peak)) ** 2 + clip(peak - saturated(peak), 0, tiny * 2.0**-16)
+    peak = builder.reduce("ReduceMax", root * (quarter * quarter), across)
+    # An infinite weight must meet no 0, so beside it the factor is 1.
+    factor = 1 / without_zero(peak) + clip(peak - saturated(peak), 0, 1)
+    half = quarter * factor * quarter
     terms = weights * half * half
     return terms / builder.reduce("ReduceSum", terms, across)
 
