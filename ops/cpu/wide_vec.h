@@ -52,10 +52,10 @@ OS_INLINE WideVec<T> joined(const Vec<T>& low, const Vec<T>& high) {
   return {low, high};
 }
 
-#define OS_BY_HALVES(name)                              \
-  template <class... T>                                 \
-  OS_INLINE auto name(const WideVec<T>&... x) {         \
-    return joined(name(x.low...), name(x.high...));     \
+#define OS_BY_HALVES(name)                          \
+  template <class... T>                             \
+  OS_INLINE auto name(const WideVec<T>&... x) {     \
+    return joined(name(x.low...), name(x.high...)); \
   }
 OS_BY_HALVES(to_bits)
 OS_BY_HALVES(from_bits)
