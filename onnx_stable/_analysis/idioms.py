@@ -9,7 +9,7 @@ from onnx_stable._graph.constants import split_constant, uniform
 from onnx_stable._graph.dims import Axes, reduced
 from onnx_stable._graph.dtypes import BOOL, FLOATS
 from onnx_stable._graph.formats import largest
-from onnx_stable._graph.operators import ARITHMETIC, CASTING, CONTRACTIONS, RESHAPING
+from onnx_stable._graph.operators import ARITHMETIC, CASTING, CONTRACTIONS, RESHAPING, SELECTING
 from onnx_stable._graph.shapes import keeps_dims, reduction_axes, shape_of
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
@@ -69,6 +69,12 @@ def is_scalar_setting(value: Value) -> bool:
 
 def is_float_cast(value: Value) -> bool:
     return value.op in CASTING and value.dtype in FLOATS and value.inputs[0].dtype in FLOATS
+
+
+def without_moves(value: Value) -> Value:
+    while value.op in SELECTING:
+        value = value.inputs[0]
+    return value
 
 
 def without_casts(value: Value) -> Value:

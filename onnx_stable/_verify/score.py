@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -188,11 +189,13 @@ class Score:
     ) -> None:
         first = next(iter(pairs.values()))
 
+        def convicts(run: str, pair: Pair) -> bool:
+            is_idle = points.is_finite and run not in self._mended | self._bettered
+            left = pair.left & (is_due | (pair.curable & is_idle))
+            return bool((pair.worse | pair.clamped).any() or self._is_news(run, left, points).any())
+
         def suspect() -> bool:
-            return any(
-                (p.worse | p.clamped).any() or self._is_news(run, p.left & is_due, points).any()
-                for run, p in pairs.items()
-            )
+            return any(itertools.starmap(convicts, pairs.items()))
 
         def inexact() -> bool:
             allowed = MARGIN * (tolerance.basic + tolerance.conditioning)

@@ -161,6 +161,17 @@ def subtracts_rounded_terms(term: Term) -> bool:
     )
 
 
+@memoized
+def may_lose_digits(term: Term, is_magnified: bool) -> bool:
+    """Does a logarithm or a division read a subtraction for which no identity is known?"""
+    return any(
+        (is_exposed and isinstance(atom, Sum) and len({t.coefficient > 0 for t in atom.terms}) > 1)
+        or any(may_lose_digits(each, is_exposed) for each in atom.operands)
+        for atom, power in term.factors
+        for is_exposed in [is_magnified or power < 0]
+    )
+
+
 def opposes_its_operands(product: MatMul, *, is_masked: bool) -> bool:
     """Is one operand divided by an exponential, which may undo a mask in a rounded scale?"""
     pairs = (product.left, product.right), (product.right, product.left)

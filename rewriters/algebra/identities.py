@@ -121,12 +121,20 @@ def _named_pair(a: Term, b: Term) -> Term | None:
     if isinstance(a.sole, Reduced) and isinstance((share := simplify(b / a)).sole, Softmax):
         return common * a * SoftmaxRest.term(graph, share) * size  # the sum, leaving one out
     from_one = a.is_constant and b.is_exponential and b.is_nonnegative and not reach(b).large
-    if from_one or not (a.factors or b.factors):
+    if from_one or (_has_exact_log(a) and _has_exact_log(b)):
         # exp(a) - exp(b) and exp(b) - exp(a) share one atom, so that they can cancel.
         if _order(a) > _order(b):
             size, a, b = -size, b, a
         return common * Difference.term(graph, a, b) * size
     return None
+
+
+def _has_exact_log(term: Term) -> bool:
+    """exp(x), or a choice among such."""
+    is_choice = isinstance(term.sole, Choice | Extreme | Moved) and term.is_exponential
+    operands = term.sole.operands if is_choice and term.sole else ()
+    is_chosen = is_choice and all(map(_has_exact_log, operands))
+    return term.coefficient == 1 and (not term.factors or is_chosen)
 
 
 def _gap_of_errors(a: Term, b: Term) -> Term | None:

@@ -12,6 +12,7 @@ from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import (
     BROADCASTING,
     COMPARING,
+    MULTIPLYING,
     PRODUCTS,
     REDUCING,
     SAME_SHAPE,
@@ -81,6 +82,16 @@ def divides_out_its_own_error(term: Term) -> bool:
         for source in _coarse_sources(part.value)
         for shared, inner_is_above in _parts(source)
         if not isinstance(shared, Plain)
+    )
+
+
+def adds_what_may_underflow(term: Term) -> bool:
+    """Is a plain tensor in its sum a product, or made of a probability? Then its 0 is in doubt."""
+    addends = term.sole.terms if isinstance(term.sole, Sum) else ()
+    return any(
+        isinstance(atom := each.sole, Plain)
+        and (atom.value.op in MULTIPLYING - {"Pow"} or any(_coarse_sources(atom.value)))
+        for each in addends
     )
 
 

@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
-from onnx_stable._build.builder import builder_of, clip
+from onnx_stable._build.builder import builder_of, clip, where
+from onnx_stable._graph.formats import SINGLE, format_of
 from onnx_stable._graph.memo import Unsupported, memoized
 from onnx_stable._graph.operators import EXPONENTIAL, POINTWISE, REDUCING
 from onnx_stable._graph.shapes import shape_of
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
-from onnx_stable.rewriters.algebra.cancelling import log_needs_exact_scales, subtracts_rounded_terms
+from onnx_stable.rewriters.algebra.cancelling import (
+    log_needs_exact_scales,
+    may_lose_digits,
+    subtracts_rounded_terms,
+)
 from onnx_stable.rewriters.algebra.evaluation import evaluator_for
 from onnx_stable.rewriters.algebra.reach import Reach, reach, safe_exponent
 from onnx_stable.rewriters.algebra.reading import filled, follows_exponential, read
-from onnx_stable.rewriters.algebra.rounding import divides_out_its_own_error, is_magnified
+from onnx_stable.rewriters.algebra.rounding import (
+    adds_what_may_underflow,
+    divides_out_its_own_error,
+    is_magnified,
+)
 from onnx_stable.rewriters.algebra.terms import NormalRatio, Plain, Term, holds_a, plain
 from onnx_stable.rewriters.rule import Fix
 
@@ -22,6 +32,7 @@ from onnx_stable.rewriters.rule import Fix
 GROWING = ("Exp", "Expm1", "Cosh", "Sinh", "Pow")
 DIVIDING = ("Div", "Reciprocal", "Pow")
 _MOST_VISITED = 32
+_PARTIAL = ", rearranged to keep its range; a partial cure, as"
 
 
 def is_read_through(value: Value) -> bool:
@@ -66,22 +77,39 @@ def _with_cancelled(root: Value, term: Term, result: Value) -> Value:
 
 def stable_value(root: Value, term: Term) -> Value:
     """The term, computed safely in the root's shape."""
-    needs = {"exact_scales": subtracts_rounded_terms(term), "subnormals": is_magnified(root)}
-    return evaluator_for(root, term, **needs).value(_checked(root, term))
+    is_exact, keeps_subnormals = subtracts_rounded_terms(term), is_magnified(root)
+    evaluator = evaluator_for(root, term, exact_scales=is_exact, subnormals=keeps_subnormals)
+    return evaluator.value(_checked(root, term))
 
 
 def stable_log(root: Value, term: Term) -> Value:
     """The term's logarithm, computed safely in the root's shape."""
     evaluator = evaluator_for(root, term, exact_scales=log_needs_exact_scales(term))
-    return evaluator.log(_checked(root, term))
+    result = evaluator.log(_checked(root, term))
+    if adds_what_may_underflow(term) and evaluator.builder.has("Where"):
+        # Below every float, the addend that was lost may be the larger, so -inf stays.
+        least = (format_of(result.dtype) or SINGLE).exponents.start - 1
+        return where(result < least * math.log(2), -math.inf, result)
+    return result
+
+
+def _fix(root: Value, term: Term, stable: Callable[[Value, Term], Value]) -> Fix:
+    remark, is_log = "", stable is stable_log
+    if may_lose_digits(term, is_log):
+        remark = f"{_PARTIAL} its subtraction can still cancel"
+    elif is_log and adds_what_may_underflow(term):
+        remark = f"{_PARTIAL} what it adds can still underflow"
+    return Fix(
+        lambda: _with_cancelled(root, term, stable(root, term)), is_read_through, remark=remark
+    )
 
 
 def value_fix(root: Value, term: Term) -> Fix:
-    return Fix(lambda: _with_cancelled(root, term, stable_value(root, term)), is_read_through)
+    return _fix(root, term, stable_value)
 
 
 def log_fix(root: Value, term: Term) -> Fix:
-    return Fix(lambda: _with_cancelled(root, term, stable_log(root, term)), is_read_through)
+    return _fix(root, term, stable_log)
 
 
 def reach_at(value: Value, term: Term | None = None) -> Reach:

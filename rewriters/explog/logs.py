@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from onnx_stable._analysis.idioms import as_log_of_increment, without_casts
+from onnx_stable._analysis.idioms import as_log_of_increment, without_casts, without_moves
 from onnx_stable._build.builder import builder_of
 from onnx_stable._graph import dims
 from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.memo import Unsupported, memoized
-from onnx_stable._graph.operators import CASTING, EXPONENTIAL, RESHAPING, SELECTING
+from onnx_stable._graph.operators import CASTING, EXPONENTIAL, RESHAPING
 from onnx_stable._graph.shapes import shape_of, softmax_axes
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra import terms
@@ -258,12 +258,7 @@ def _is_sigmoid(site: _Site, *, subtracted: bool) -> bool:
 @memoized
 def _exponents_in(term: Term) -> set[Value]:
     inner = (each for atom, _ in term.factors for each in atom.operands)
-    found = set().union(*map(_exponents_in, inner))
-    for value, _ in term.exponent:
-        while value.op in SELECTING:
-            value = value.inputs[0]
-        found.add(value)
-    return found
+    return {without_moves(value) for value, _ in term.exponent}.union(*map(_exponents_in, inner))
 
 
 def _is_softmax(site: _Site) -> bool:

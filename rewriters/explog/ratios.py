@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from onnx_stable._analysis.idioms import squared
+from onnx_stable._analysis.idioms import squared, without_moves
 from onnx_stable._build.forms.reductions import has_fused_gradient
 from onnx_stable._graph.constants import split_constant, uniform
 from onnx_stable._graph.dtypes import FLOAT16
@@ -13,7 +13,7 @@ from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import CASTING, EXPONENTIAL, MULTIPLYING, SELECTING
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra import gradients, terms
-from onnx_stable.rewriters.algebra.cancelling import share_of
+from onnx_stable.rewriters.algebra.cancelling import divides_by_its_own_part, share_of
 from onnx_stable.rewriters.algebra.reach import Degree, Reach, is_activation, reach, safe_exponent
 from onnx_stable.rewriters.algebra.reading import follows_exponential, read
 from onnx_stable.rewriters.algebra.rounding import divides_out_its_own_error, is_coarse
@@ -122,8 +122,10 @@ def _site_at(root: Value) -> Term | None:
         return None
     if root.op == "Mul":
         is_site = _huge_meets_tiny(root) or _weights_a_sigmoid_gradient(root)
-    elif root.op == "MatMul":  # of two quotients that are now a true 0 and a true infinity
-        is_site = all(map(_site_at, root.inputs)) and _huge_meets_tiny(root)
+    elif root.op == "MatMul":  # even a mended quotient may be a true infinity, and meet a 0 here
+        quotients = [x for x in map(without_moves, root.inputs) if x.op in DIVIDING or _site_at(x)]
+        is_site = bool(quotients) and _huge_meets_tiny(root)
+        is_site = is_site and (any(map(_site_at, quotients)) or divides_by_its_own_part(read(root)))
     elif root.op in ("Div", "Reciprocal"):
         is_site = (root.op == "Div" and _huge_meets_tiny(root)) or _divides_by_exponential(root)
     else:

@@ -145,9 +145,9 @@ def _must_be_exact(p: Value) -> bool:
 @Rule(
     "shared-probability",
     "sigmoid(x) or 1 - p, where it meets the exact form of itself or of its like -> exact too",
-    "its error cancelled in the naive graph, as in p @ (w / p), and beside a fix would not",
-    fixes=Example("Sigmoid(x) @ Transpose(w / Sigmoid(x))", w=[[1, 2]], x=[[-20, 3]]),
-    leaves="Sigmoid(x) @ Transpose(w * Sigmoid(x))",
+    "its error cancelled in the naive graph, as in p * relu(w / p), and beside a fix would not",
+    fixes=Example("Sigmoid(x) * Relu(w / Sigmoid(x))", w=[1, 2], x=[-20, 3]),
+    leaves="Sigmoid(x) * Relu(w * Sigmoid(x))",
 )
 @finds(*_ORIGINS)
 def shared_probability(root: Value) -> Fix | None:

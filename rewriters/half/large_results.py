@@ -10,12 +10,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from onnx_stable._analysis.facts import facts
+from onnx_stable._analysis.idioms import without_moves
 from onnx_stable._build.builder import builder_of
 from onnx_stable._build.retyping import unrounded
 from onnx_stable._graph.dtypes import FLOAT16, FLOAT32
 from onnx_stable._graph.formats import largest
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import CHAINED, CONTRACTIONS, SELECTING
+from onnx_stable._graph.operators import CHAINED, CONTRACTIONS
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.rule import Finder, Fix
 
@@ -56,13 +57,6 @@ def _behind(value: Value, source_at: SourceAt) -> tuple[Value, int] | None:
     return (found[0], found[1] + 1) if found and found[1] < _FARTHEST else None
 
 
-def _is_moved_site(value: Value, source_at: SourceAt) -> bool:
-    """However small it is: a large factor can lift what float16 would flush to 0."""
-    while value.op in SELECTING:
-        value = value.inputs[0]
-    return _site(value, source_at) is not None
-
-
 @memoized
 def _wide(value: Value, source_at: SourceAt) -> Value:
     if site := _site(value, source_at):
@@ -70,7 +64,8 @@ def _wide(value: Value, source_at: SourceAt) -> Value:
     builder = builder_of(value)
 
     def operand(x: Value) -> Value:
-        if _source(x, source_at) or _is_moved_site(x, source_at):
+        # A site however small: a large factor can lift what float16 would flush to 0.
+        if _source(x, source_at) or _site(without_moves(x), source_at):
             return builder.cast(_wide(x, source_at), FLOAT32)
         # As the site has it, or errors that cancelled between the two would not.
         return builder.cast(unrounded(x), FLOAT32) if x.dtype == FLOAT16 else x

@@ -261,10 +261,46 @@ def test_a_truncated_normal_compares_its_probabilities_as_it_did(mode):
 def test_probabilities_that_meet_are_mended_together(meet, mode):
     def form(x, y, w):
         p = sigmoid(x)
-        return p @ (w / p).T, meet(p * 1e6, sigmoid(y) * 1e6)
+        return p * op.Relu(w / p), meet(p * 1e6, sigmoid(y) * 1e6)
 
     feeds, model = {"x": TAIL, "y": TAIL, "w": WEIGHTS}, sketch(form, shape=ROW)
     assert_all_right(run(rewritten(model, mode).model, feeds), truth(model, feeds), feeds)
+
+
+@pytest.mark.parametrize("source", [sigmoid, softmax])
+def test_a_matrix_product_takes_in_the_quotient_that_it_cancels(source, mode):
+    model = sketch(lambda x, w: source(x) @ (w / source(x)).T, shape=ROW)
+    assert_fixed(model, {"x": np.array([[3, -200, 0, -120]], F32), "w": WEIGHTS}, mode)
+
+
+@pytest.mark.parametrize(
+    "addend", [lambda y: y.reduce("ReduceProd"), lambda y: op.Relu(exp(y * -1e22) * y)]
+)
+def test_a_logarithm_stays_infinite_where_an_addend_may_have_underflowed(addend, mode):
+    model = sketch(lambda x, y: log(exp(x) + addend(y)), shape=(2, 3))
+    feeds = {"x": np.array([[-500] * 3, [500] * 3], F32), "y": np.full((2, 3), 1e-20, F32)}
+    result = rewritten(model, mode)
+    (lost, cured), (true_lost, true_cured) = run(result.model, feeds)[0], truth(model, feeds)[0]
+    assert (true_lost > -200).all() and np.isneginf(lost).all()
+    assert is_right(cured, true_cured).all()
+    assert "partial cure" in result.sites[-1].after
+
+
+@pytest.mark.parametrize("choose", [op.Max, lambda a, b: op.Where(WEIGHTS > 0.6, a, b)])
+def test_one_is_taken_from_a_chosen_exponential_without_cancelling(choose, mode):
+    model = sketch(lambda x, y: log((e := choose(exp(x), exp(y))) * e - e), shape=ROW)
+    x = np.array([[5e-8, 100, 3e-7, 1e-20]], F32)
+    assert_fixed(model, {"x": x, "y": x * 2}, mode)
+
+
+def test_a_site_that_can_still_cancel_is_called_partial(mode):
+    def site(form):
+        return rewritten(sketch(form, shape=ROW), mode).sites[-1].after
+
+    assert "partial cure" in site(lambda x, y: log(exp(x) - sigmoid(y) * 0.5))
+    assert "partial cure" in site(lambda x, y: exp(x) / (exp(x) - sigmoid(y) * 0.5))
+    assert "partial" not in site(lambda x, y: log(exp(x) + sigmoid(y) * 0.5))
+    assert "partial" not in site(lambda x, y: log(exp(x) - exp(y)))
 
 
 def test_a_guarded_logarithm_is_mended_with_the_one_that_it_is_taken_from(mode):

@@ -235,6 +235,12 @@ def test_an_empty_batch_is_held_to_the_true_shape_where_the_runtime_errs(monkeyp
     assert onnx_stable.rewrite(naive, verify=True).verification.passed
 
 
+def test_a_tie_at_a_threshold_is_not_an_overflow_that_the_rewrite_failed_to_mend():
+    gate = "p = Softmax(x) g = Greater(p, k) c = Cast<to=1>(g) m = Mul(p, c) y = Log(m)"
+    gated = model(number("k", 0.25) + gate, inputs="float[N, 5] x")
+    assert onnx_stable.rewrite(gated, verify=True).verification.passed
+
+
 def test_an_answer_that_hangs_on_huge_exponents_is_counted_and_refuses_nothing():
     body = LAST + "a = Exp(x) b = Exp(z) p = MatMul(a, b) s = ReduceSum(p, last) y = Div(p, s)"
     shares = model(body, "float[3, 3] x, float[3, 3] z", "float[3, 3] y")
