@@ -54,9 +54,9 @@ _ORDINARY_FACTOR = 9.0  # as a logarithm
 class Evaluator:
     """Computes in one type, float32 or float64."""
 
-    def __init__(self, builder: Builder, dtype: int, exact_scales: bool, subnormals: bool) -> None:
+    def __init__(self, builder: Builder, dtype: int, exact_scales: bool, keeps_small: bool) -> None:
         self.builder, self.dtype, self.has_exact_scales = builder, dtype, exact_scales
-        self._keeps_subnormals = subnormals
+        self.keeps_small = keeps_small  # a subnormal share, and the digits of a logarithm near 0
         self.graph, self.memo = builder.graph, builder.graph.memo
 
     def lift(self, value: Value) -> Value:
@@ -181,7 +181,7 @@ class Evaluator:
                 return builder.op("Tanh", self.exponent(growth))
             case Softplus(odds):
                 return elementwise.softplus(self.exponent(odds))
-            case Softmax(_, axes, True) if self._keeps_subnormals:
+            case Softmax(_, axes, True) if self.keeps_small:
                 return reductions.gradual_softmax(self.logits(atom), axes)
             case Softmax(_, axes, by_hand):
                 return reductions.softmax(self.logits(atom), axes, by_hand=by_hand)
@@ -224,7 +224,7 @@ class Evaluator:
         if not isinstance(total, Reduced):
             return None
         return self.normalised(
-            term, total, functools.partial(reductions.shares, gradual=self._keeps_subnormals)
+            term, total, functools.partial(reductions.shares, gradual=self.keeps_small)
         )
 
     def _share_beside_a_sink(self, term: Term) -> Value | None:
@@ -256,12 +256,12 @@ def _fits(term: Term) -> bool:
 
 
 def evaluator_for(
-    root: Value, term: Term, *, exact_scales: bool = False, subnormals: bool = False
+    root: Value, term: Term, exact_scales: bool = False, keeps_small: bool = False
 ) -> Evaluator:
     dtype = FLOAT64 if term.is_wide else builder_of(root).working_type(root)
-    return _evaluator(root.graph, dtype, exact_scales, subnormals)
+    return _evaluator(root.graph, dtype, exact_scales, keeps_small)
 
 
 @memoized
-def _evaluator(graph: Context, dtype: int, exact_scales: bool, subnormals: bool) -> Evaluator:
-    return Evaluator(builder_of(graph.absent), dtype, exact_scales, subnormals)
+def _evaluator(graph: Context, dtype: int, exact_scales: bool, keeps_small: bool) -> Evaluator:
+    return Evaluator(builder_of(graph.absent), dtype, exact_scales, keeps_small)

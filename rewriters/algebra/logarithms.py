@@ -189,6 +189,8 @@ def _log_of_atom(evaluator: Evaluator, atom: Atom) -> Value | None:
             return elementwise.log_sigmoid(evaluator.exponent(odds))
         case Normal(growth):
             return gaussian.log_ndtr(evaluator.exponent(growth ** math.sqrt(2)))
+        case Softmax(_, axes, _) if evaluator.keeps_small and axes.onward_from is None:
+            return reductions.log_of_shares(Scaled(None, evaluator.logits(atom)), axes)
         case Softmax(_, axes, by_hand):
             return reductions.log_softmax(evaluator.logits(atom), axes, by_hand=by_hand)
         case SoftmaxRest(softmax):

@@ -11,6 +11,7 @@ from onnx_stable._graph.dtypes import HALVES
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import (
     BROADCASTING,
+    CASTING,
     COMPARING,
     MULTIPLYING,
     PRODUCTS,
@@ -35,6 +36,7 @@ from onnx_stable.rewriters.algebra.terms import (
 
 _MOST_VISITED = 32
 _KEEPING_ERROR = (SAME_SHAPE | BROADCASTING | REDUCING | SELECTING) - COMPARING - {"Log"}
+_SCALING = SELECTING | CASTING | REDUCING | {"Abs", "Div", "Mul", "Neg", "Pow"}
 
 
 @memoized
@@ -49,13 +51,20 @@ def is_coarse(value: Value) -> bool:
     return any(map(is_coarse, value.inputs))
 
 
+def _magnifies(node: Node, x: Value) -> bool:
+    is_root = node.op == "Pow" and (uniform(node.inputs[1]) or 0) < 1
+    is_divisor = node.op == "Div" and node.inputs[1] is x
+    return is_root or is_divisor or node.op in ("Log", "Reciprocal", "Sqrt")
+
+
+def needs_its_digits_near_zero(value: Value) -> bool:
+    """Is a multiple of it under a root, a logarithm or a division, as in log(-log(p))?"""
+    found = results_of(value, _SCALING, _MOST_VISITED)
+    return any(_magnifies(node, each) for each in found for node in each.readers)
+
+
 def is_magnified(value: Value) -> bool:
     """Can a root, a logarithm, a division or a factor make much of even a subnormal value?"""
-
-    def magnifies(node: Node, x: Value) -> bool:
-        is_root = node.op == "Pow" and (uniform(node.inputs[1]) or 0) < 1
-        is_divisor = node.op == "Div" and node.inputs[1] is x
-        return is_root or is_divisor or node.op in ("Log", "Reciprocal", "Sqrt") or lifts(node, x)
 
     def lifts(node: Node, x: Value) -> bool:
         """Half precision holds neither so small a value nor a factor that would show it."""
@@ -65,7 +74,7 @@ def is_magnified(value: Value) -> bool:
         return any((each.reciprocal() if node.op == "Div" else each).size > 2 for each in factors)
 
     found = results_of(value, _KEEPING_ERROR, _MOST_VISITED)
-    return any(magnifies(node, each) for each in found for node in each.readers)
+    return any(_magnifies(node, x) or lifts(node, x) for x in found for node in x.readers)
 
 
 def divides_out_its_own_error(term: Term) -> bool:

@@ -24,8 +24,9 @@ from onnx_stable.rewriters.algebra.rounding import (
     adds_what_may_underflow,
     divides_out_its_own_error,
     is_magnified,
+    needs_its_digits_near_zero,
 )
-from onnx_stable.rewriters.algebra.terms import NormalRatio, Plain, Term, holds_a, plain
+from onnx_stable.rewriters.algebra.terms import NormalRatio, Plain, Softmax, Term, holds_a, plain
 from onnx_stable.rewriters.rule import Fix
 
 # Nothing is huge without one of these, or without a division by something tiny.
@@ -58,6 +59,12 @@ def _values_in(term: Term) -> frozenset[Value]:
     return frozenset(own).union(*(_values_in(t) for atom, _ in term.factors for t in atom.operands))
 
 
+@memoized
+def _holds_a_softmax(term: Term) -> bool:
+    inner = (each for atom, _ in term.factors for each in atom.operands)
+    return holds_a(term, Softmax) or any(map(_holds_a_softmax, inner))
+
+
 def _with_cancelled(root: Value, term: Term, result: Value) -> Value:
     """p / p is 1, but NaN for a p that is NaN."""
 
@@ -77,14 +84,14 @@ def _with_cancelled(root: Value, term: Term, result: Value) -> Value:
 
 def stable_value(root: Value, term: Term) -> Value:
     """The term, computed safely in the root's shape."""
-    is_exact, keeps_subnormals = subtracts_rounded_terms(term), is_magnified(root)
-    evaluator = evaluator_for(root, term, exact_scales=is_exact, subnormals=keeps_subnormals)
+    evaluator = evaluator_for(root, term, subtracts_rounded_terms(term), is_magnified(root))
     return evaluator.value(_checked(root, term))
 
 
 def stable_log(root: Value, term: Term) -> Value:
     """The term's logarithm, computed safely in the root's shape."""
-    evaluator = evaluator_for(root, term, exact_scales=log_needs_exact_scales(term))
+    keeps_small = _holds_a_softmax(term) and needs_its_digits_near_zero(root)
+    evaluator = evaluator_for(root, term, log_needs_exact_scales(term), keeps_small)
     result = evaluator.log(_checked(root, term))
     if adds_what_may_underflow(term) and evaluator.builder.has("Where"):
         # Below every float, the addend that was lost may be the larger, so -inf stays.

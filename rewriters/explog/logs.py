@@ -79,7 +79,17 @@ def _log_of_exponentials(root: Value) -> _Site | None:
     if term is None or not builder_of(root).has(root.op):
         return None
     is_near_one = isinstance(term.sole, terms.Logistic)  # in range, but its digits are lost
-    return _Site(root, term) if is_near_one or reach_at(root, term).worst else None
+    site = _Site(root, term)
+    return site if (is_near_one or reach_at(root, term).worst) and not _only_cancels(site) else None
+
+
+def _only_cancels(site: _Site) -> bool:
+    """log(1 - t), with no identity for 1 - t. A t that overflows has no logarithm anyway."""
+    total = site.core
+    if not isinstance(total.sole, terms.Sum) or site.term.coefficient * total.coefficient <= 0:
+        return False
+    one = [each for each in total.sole.terms if each.is_constant and each.coefficient > 0]
+    return bool(one) and all(each in one or (-each).is_nonnegative for each in total.sole.terms)
 
 
 def _indices_from_logits(logarithm: Value) -> dict[Value, Value]:

@@ -293,6 +293,16 @@ def test_one_is_taken_from_a_chosen_exponential_without_cancelling(choose, mode)
     assert_fixed(model, {"x": x, "y": x * 2}, mode)
 
 
+def test_a_winner_keeps_the_digits_of_its_logarithm_under_another(mode):
+    model = sketch(lambda x: log(-log(softmax(x))), shape=ROW)
+    assert_fixed(model, {"x": np.array([[15, -200, 0, -3]], F32)}, mode)
+
+
+def test_a_difference_from_one_with_no_identity_is_only_a_log1p(mode):
+    model = sketch(lambda x, y: log(1 - exp(x) * sigmoid(y)), shape=ROW)
+    assert [site.rule for site in rewritten(model, mode).sites] == ["exp-ratio", "log1p"]
+
+
 def test_a_site_that_can_still_cancel_is_called_partial(mode):
     def site(form):
         return rewritten(sketch(form, shape=ROW), mode).sites[-1].after
