@@ -57,6 +57,11 @@ def count_of_roundings(term: Term) -> int:
     return count
 
 
+def divides(term: Term) -> bool:
+    inner = (t for atom, _ in term.factors if isinstance(atom, Group | Sum) for t in atom.operands)
+    return any(power < 0 for each in (term, *inner) for _, power in each.factors)
+
+
 def share_of(term: Term) -> Sum | Reduced | None:
     """For a multiple of t / (t + ...) or of t / sum(t): the divisor."""
     for atom, power in term.factors:

@@ -21,6 +21,7 @@ from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import (
     cancels_rounded_scales,
+    divides,
     raised_share,
     share_of,
 )
@@ -117,7 +118,7 @@ def _log_of_product(evaluator: Evaluator, term: Term) -> Value:
     if scale and len(addends) > 1 and cancels_rounded_scales(term):
         scale = exponents.unless_cancelled(scale, addends)
     whole = Scaled(parts.mantissa, scale)
-    return scaled.logarithm(whole, signed=not rest.is_nonnegative, divided=_divides(rest)) + offset
+    return scaled.logarithm(whole, signed=not rest.is_nonnegative, divided=divides(rest)) + offset
 
 
 def _log_of_power(evaluator: Evaluator, term: Term) -> Value | None:
@@ -133,11 +134,6 @@ def _log_of_power(evaluator: Evaluator, term: Term) -> Value | None:
         case Term(factors=((Group(inner), power),), exponent=()) if power != 1 and power % 2 == 1:
             return evaluator.log(inner) * power
     return None
-
-
-def _divides(term: Term) -> bool:
-    addends = (each for atom, _ in term.factors if isinstance(atom, Sum) for each in atom.terms)
-    return any(power < 0 for each in (term, *addends) for _, power in each.factors)
 
 
 def _factored(total: Sum) -> Term:

@@ -29,6 +29,7 @@ from onnx_stable._graph.ports import state_sources
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import (
     cancels_rounded_scales,
+    divides,
     with_its_part_whole,
 )
 from onnx_stable.rewriters.algebra.masking import cancels_a_mask, mask_in, may_cancel_in
@@ -97,7 +98,7 @@ def scaled_term(evaluator: Evaluator, term: Term, normalised: Axes | None = None
             continue
         mantissa = part.mantissa
         if power % 1 and not is_nonnegative(atom):
-            mantissa = scaled.without_negative_zero(mantissa, part.scale)
+            mantissa = scaled.without_idle_sign(part, divided=divides(atom.as_term()))
         # Exact scales put their rounding into the mantissa, which needs room for that.
         is_alone = count == power == abs(coefficient) == 1 and not (
             evaluator.has_exact_scales and has_two_scales

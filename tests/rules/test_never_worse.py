@@ -303,6 +303,11 @@ def test_a_difference_from_one_with_no_identity_is_only_a_log1p(mode):
     assert [site.rule for site in rewritten(model, mode).sites] == ["exp-ratio", "log1p"]
 
 
+def test_the_root_of_a_quotient_by_zero_has_no_sign_to_lose(mode):
+    model = sketch(lambda x, w: log(op.Reciprocal(exp(x) * w) ** -0.5), shape=ROW)
+    assert_kept(model, {"x": WEIGHTS, "w": np.array([[0.0, -0.0, 1, 2]], F32)}, mode)
+
+
 def test_a_site_that_can_still_cancel_is_called_partial(mode):
     def site(form):
         return rewritten(sketch(form, shape=ROW), mode).sites[-1].after

@@ -122,19 +122,22 @@ def tamed(x: Scaled, ordinary: float = ORDINARY_LEVEL) -> Scaled:
     return Scaled(x.mantissa * half * half, add_all(x.scale, shift), tame=True)
 
 
-def without_negative_zero(mantissa: Value, scale: Value | None) -> Value:
-    """-1 * exp(-inf) is 0, whose logarithm and roots are not NaN. So it is under a large mask."""
+def without_idle_sign(x: Scaled, *, divided: bool) -> Value:
+    """The mantissa, fit for a logarithm or a root.
+
+    -1 * exp(-inf) is 0, as it is under a large mask. Nor has a quotient by 0 any sign.
+    """
+    mantissa, scale = x.mantissa_or_one(), x.scale
+    if divided:
+        mantissa = where(is_minus_infinity(mantissa), abs(mantissa), mantissa)
+        scale = scale and -abs(scale)
     return where(scale < -_MASK, abs(mantissa), mantissa) if scale else mantissa
 
 
 def logarithm(x: Scaled, *, signed: bool, divided: bool = False) -> Value:
     if x.mantissa is None:
         return x.any_part
-    mantissa, scale = x.mantissa, x.scale
-    if signed and divided:  # by a 0, whose sign means nothing
-        mantissa = where(is_minus_infinity(mantissa), abs(mantissa), mantissa)
-        scale = scale and -abs(scale)
-    size = log(without_negative_zero(mantissa, scale) if signed else mantissa)
+    size = log(without_idle_sign(x, divided=divided) if signed else x.mantissa)
     return x.scale + size if x.scale else size
 
 
