@@ -44,9 +44,18 @@ class Error:
     def __str__(self) -> str:
         if self.at is None:
             return f"its shape is {self.got}, not {self.want}" if self.size else "no value differs"
-        got, want = (f"{x:.7g}" if isinstance(x, float) else repr(x) for x in (self.got, self.want))
+        got, want = spelled(self.got, self.want)
         worst = f"the worst is {got} at {list(self.at)}, for {want}"
         return f"{self.wrong:,} of {self.count:,} values differ; {worst}"
+
+
+def spelled(*items: Any) -> list[str]:
+    """To seven digits, or to as many more as tell the first from the last."""
+    for digits in range(7, 18):
+        texts = [f"{x:.{digits}g}" if isinstance(x, float) else repr(x) for x in items]
+        if texts[0] != texts[-1] or items[0] == items[-1]:
+            break
+    return texts
 
 
 def default_limit(form: Format) -> float:

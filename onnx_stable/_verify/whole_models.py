@@ -10,7 +10,7 @@ import numpy as np
 
 from onnx_stable._compare.comparison import Comparison
 from onnx_stable._compare.departure import Cause
-from onnx_stable._compare.error import default_limit, first_place, tensor_of
+from onnx_stable._compare.error import default_limit, first_place, spelled, tensor_of
 from onnx_stable._compare.judge import Judge, worsened
 from onnx_stable._errors import InputError
 from onnx_stable._graph.formats import coarsest
@@ -123,9 +123,7 @@ class WholeModels:
             words = f"the output {name} changed its shape"
             if true.shape == old.shape == new.shape:
                 at = first_place(where)
-                shown = [
-                    f"{x[at]:.7g}" if x.dtype != object else repr(x[at]) for x in (true, old, new)
-                ]
+                shown = spelled(*(np.asarray(x[at]).item() for x in (true, old, new)))
                 words = (
                     f"the output {name} moved away from the truth: {np.count_nonzero(where):,} of "
                     f"{where.size:,} values; at {list(at)} the true value is {shown[0]}, before "

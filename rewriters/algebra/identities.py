@@ -44,7 +44,7 @@ def logistic(odds: Term) -> Term:
 
 def add(terms: Sequence[Term]) -> Term:
     graph = terms[0].graph
-    opened = [part for term in terms for part in _summands(term)]
+    opened = [part for term in terms for part in summands(term)]
     collected = _collected(opened)
     # Opening a signed sum would hide it from the identities below, unless something cancels.
     if len(opened) > _MOST_TERMS or (
@@ -70,12 +70,12 @@ def _order(term: Term) -> list[tuple[int, float]]:
     return [(a.serial, n) for a, n in term.factors] + [(v.serial, n) for v, n in term.exponent]
 
 
-def _summands(term: Term) -> Sequence[Term]:
+def summands(term: Term) -> Sequence[Term]:
     atom = term.sole
     if isinstance(atom, Sum):
         opens_further = atom.height <= _TALLEST_DISTRIBUTED
         parts = [each * term.coefficient for each in atom.terms]
-        return [inner for part in parts for inner in (_summands(part) if opens_further else [part])]
+        return [inner for part in parts for inner in (summands(part) if opens_further else [part])]
     return [term]
 
 

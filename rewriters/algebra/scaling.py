@@ -33,6 +33,7 @@ from onnx_stable.rewriters.algebra.cancelling import (
     with_its_part_whole,
 )
 from onnx_stable.rewriters.algebra.masking import cancels_a_mask, mask_in, may_cancel_in
+from onnx_stable.rewriters.algebra.saturation import with_ones_apart
 from onnx_stable.rewriters.algebra.terms import (
     Atom,
     Carried,
@@ -149,6 +150,8 @@ def expanded(value: Value, sizes: Sequence[Value]) -> Value:
 def _scaled_factor(evaluator: Evaluator, atom: Atom, power: float) -> Scaled:
     if abs(power) > _MOST_TAME_FACTORS and is_nonnegative(atom):
         return Scaled(None, evaluator.log(atom.as_term()))
+    if power < 0 and isinstance(atom, Sum):
+        atom = with_ones_apart(evaluator, atom)
     return _scaled_atom(evaluator, atom)
 
 

@@ -308,6 +308,22 @@ def test_the_root_of_a_quotient_by_zero_has_no_sign_to_lose(mode):
     assert_kept(model, {"x": WEIGHTS, "w": np.array([[0.0, -0.0, 1, 2]], F32)}, mode)
 
 
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x, y: log(exp(x) - sigmoid(y)),
+        lambda x, y: log(exp(x) - (1 - op.Tanh(x) ** 2)),
+        lambda x, y: log((1 - op.Tanh(y) ** 2) + exp(x) - 1),
+        lambda x, y: log(exp(x) - sigmoid(y) * sigmoid(y * 2)),
+        lambda x, y: exp(x * 0.5) / (exp(x) - sigmoid(y)),
+    ],
+)
+def test_terms_near_one_cancel_without_losing_digits(form, mode):
+    model = sketch(form, shape=ROW)
+    feeds = {"x": np.array([[7e-8, 1e-20, 100, 0.7]], F32), "y": np.array([[17, 50, 3, -1]], F32)}
+    assert_fixed(model, feeds, mode)
+
+
 def test_a_site_that_can_still_cancel_is_called_partial(mode):
     def site(form):
         return rewritten(sketch(form, shape=ROW), mode).sites[-1].after
