@@ -10,7 +10,13 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable, Iterator
 
 from onnx_stable._analysis.facts import facts
-from onnx_stable._analysis.idioms import as_selection, extreme_of, offset_of, shared_maximum
+from onnx_stable._analysis.idioms import (
+    as_selection,
+    extreme_of,
+    offset_of,
+    shared_maximum,
+    without_casts,
+)
 from onnx_stable._graph import ports
 from onnx_stable._graph.constants import split_constant, uniform
 from onnx_stable._graph.dtypes import FLOAT16, is_float
@@ -32,7 +38,7 @@ _DECIDING = {*_ARITHMETIC, *COMPARING, *CASTING, "Not", "And", "Or", "ReduceSum"
 @memoized
 def is_safeguarded(value: Value) -> bool:
     tests = _TESTS.get(value.op, ())
-    return any(test(value) for test in tests)
+    return any(test(value) for test in tests) or _is_last_resort(value)
 
 
 def readers_of(value: Value) -> Iterator[Value]:
@@ -218,6 +224,17 @@ def _has_a_fallback(value: Value) -> bool:
     """A choice between it and the same operation on an operand of another size."""
     arms = [each.inputs[1:] for each in readers_of(value) if each.op == "Where"]
     return any(a.op == b.op and _is_rescaled_copy(a, b) for a, b in arms)
+
+
+def _is_last_resort(value: Value) -> bool:
+    """It is used only where another way of computing it gives NaN."""
+    if len(value.readers) != 1 or value.readers[0].op not in ("Cast", "Where"):
+        return False
+    choices = [each.inputs for each in readers_of(value) if each.op == "Where"]
+    return any(
+        test.op == "IsNaN" and without_casts(test.inputs[0]) is without_casts(usual) is not value
+        for test, _, usual in choices
+    )
 
 
 def _size_decides_a_branch(product: Value) -> bool:

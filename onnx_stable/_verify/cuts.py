@@ -159,7 +159,7 @@ class Cutter:
         cut = self._closed()
         for _ in range(_RELATION_ROUNDS):
             # A product that the site computes already costs nothing more to look through.
-            through = _CHEAP | {step.op for step in cut.old.region}
+            through = _CHEAP | {step.op for step in (*cut.old.region, *cut.new.region)}
             if not self._open(self._between(cut, lambda *_: True, _NEAR, through)):
                 break
             cut = self._closed()

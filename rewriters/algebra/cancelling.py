@@ -11,6 +11,7 @@ from onnx_stable._graph.operators import SELECTING
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.terms import (
+    Atom,
     Choice,
     Cumulative,
     Extent,
@@ -166,15 +167,25 @@ def subtracts_rounded_terms(term: Term) -> bool:
     )
 
 
+def subtracts(atom: Atom) -> bool:
+    return isinstance(atom, Sum) and len({term.coefficient > 0 for term in atom.terms}) > 1
+
+
 @memoized
 def may_lose_digits(term: Term, is_magnified: bool) -> bool:
-    """Does a logarithm or a division read a subtraction for which no identity is known?"""
-    return any(
-        (is_exposed and isinstance(atom, Sum) and len({t.coefficient > 0 for t in atom.terms}) > 1)
-        or any(may_lose_digits(each, is_exposed) for each in atom.operands)
-        for atom, power in term.factors
-        for is_exposed in [is_magnified or power < 0]
-    )
+    """Does a logarithm, a division or a huge factor read a subtraction that no identity spares?"""
+    for atom, power in term.factors:
+        is_exposed = is_magnified or power < 0
+        if subtracts(atom) and (is_exposed or _lifts_probabilities(term, atom)):
+            return True
+        if any(may_lose_digits(each, is_exposed) for each in atom.operands):
+            return True
+    return False
+
+
+def _lifts_probabilities(term: Term, total: Atom) -> bool:
+    is_signed = not all(each.unit.is_nonnegative for each in total.operands)
+    return not is_signed and bool(reach(term.without(total)).large)
 
 
 def opposes_its_operands(product: MatMul, *, is_masked: bool) -> bool:

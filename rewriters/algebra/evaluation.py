@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from onnx_stable._build.builder import Builder, builder_of, clip, saturated, where
 from onnx_stable._build.forms import elementwise, exponents, gaussian, reductions, scaled
@@ -15,9 +15,9 @@ from onnx_stable._build.forms.scaled import Scaled
 from onnx_stable._build.retyping import unrounded
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import FLOAT16, FLOAT64, HALVES
-from onnx_stable._graph.memo import memoized
+from onnx_stable._graph.memo import Memo, memoized
 from onnx_stable._graph.operators import SELECTING
-from onnx_stable._graph.values import Context, Value
+from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra import gradients
 from onnx_stable.rewriters.algebra.cancelling import (
     cancels_rounded_scales,
@@ -51,13 +51,19 @@ from onnx_stable.rewriters.algebra.unmasking import below_peak, is_nan_if_all_ma
 _ORDINARY_FACTOR = 9.0  # as a logarithm
 
 
+@dataclass(frozen=True)
 class Evaluator:
     """Computes in one type, float32 or float64."""
 
-    def __init__(self, builder: Builder, dtype: int, exact_scales: bool, keeps_small: bool) -> None:
-        self.builder, self.dtype, self.has_exact_scales = builder, dtype, exact_scales
-        self.keeps_small = keeps_small  # a subnormal share, and the digits of a logarithm near 0
-        self.graph, self.memo = builder.graph, builder.graph.memo
+    builder: Builder
+    dtype: int
+    has_exact_scales: bool = False
+    keeps_small: bool = False  # a subnormal share, and the digits of a logarithm near 0
+    falls_back: bool = False  # on the model's own value, so a sum that has cancelled may be NaN
+
+    @property
+    def memo(self) -> Memo:
+        return self.builder.graph.memo
 
     def lift(self, value: Value) -> Value:
         if value.dtype in HALVES and value.op in SELECTING and value.node and not value.node.proto:
@@ -155,7 +161,7 @@ class Evaluator:
 
     def gradual(self, p: Term) -> Value:
         """The value, in which a hand-written softmax keeps its subnormal shares."""
-        return _evaluator(self.graph, self.dtype, self.has_exact_scales, True).value(p)
+        return replace(self, keeps_small=True).value(p)
 
     def _weighted_softmax(self, term: Term) -> Value | None:
         """g * p, just as the model has it, where p came from a Softmax operator."""
@@ -255,13 +261,6 @@ def _fits(term: Term) -> bool:
     return not _can_overflow(term) or (share_of(term) is not None and term.is_nonnegative)
 
 
-def evaluator_for(
-    root: Value, term: Term, exact_scales: bool = False, keeps_small: bool = False
-) -> Evaluator:
-    dtype = FLOAT64 if term.is_wide else builder_of(root).working_type(root)
-    return _evaluator(root.graph, dtype, exact_scales, keeps_small)
-
-
-@memoized
-def _evaluator(graph: Context, dtype: int, exact_scales: bool, keeps_small: bool) -> Evaluator:
-    return Evaluator(builder_of(graph.absent), dtype, exact_scales, keeps_small)
+def evaluator_for(root: Value, term: Term, **needs: bool) -> Evaluator:
+    builder = builder_of(root)
+    return Evaluator(builder, FLOAT64 if term.is_wide else builder.working_type(root), **needs)

@@ -27,7 +27,6 @@ from onnx_stable.rewriters.algebra.cancelling import (
 )
 from onnx_stable.rewriters.algebra.masking import cancels_a_mask, may_cancel_in
 from onnx_stable.rewriters.algebra.reach import reach
-from onnx_stable.rewriters.algebra.saturation import with_ones_apart
 from onnx_stable.rewriters.algebra.scaling import (
     averaging_softmax,
     expanded,
@@ -92,7 +91,7 @@ def _log_of_product(evaluator: Evaluator, term: Term) -> Value:
     if atom and is_whole and (named := _log_of_atom(evaluator, atom)):
         return named + math.log(coefficient)
     if isinstance(atom, Sum) and not is_nonnegative(atom):
-        term = _factored(evaluator, atom) * coefficient
+        term = _factored(atom) * coefficient
     # The log of a product splits over factors that cannot be negative. Beside a sum,
     # everything stays together, so that the scales cancel before anything is rounded.
     split = {
@@ -137,7 +136,7 @@ def _log_of_power(evaluator: Evaluator, term: Term) -> Value | None:
     return None
 
 
-def _factored(evaluator: Evaluator, total: Sum) -> Term:
+def _factored(total: Sum) -> Term:
     """p (a - b) for p a - p b, or a tiny p would round the scales of a and b away."""
     first, *others = total.terms
     common = Term(
@@ -151,8 +150,7 @@ def _factored(evaluator: Evaluator, total: Sum) -> Term:
         ),
         exponent=tuple(part for part in first.exponent if all(part in t.exponent for t in others)),
     )
-    rest = Sum.of(total.graph, tuple(each / common for each in total.terms))
-    return common * with_ones_apart(evaluator, rest).as_term()
+    return common * Sum.term(total.graph, tuple(each / common for each in total.terms))
 
 
 def odds_of_share(term: Term) -> tuple[Term, float] | None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from onnx_stable._build.builder import where
 from onnx_stable._build.forms.scaled import add_all
-from onnx_stable.rewriters.algebra.identities import add, complement, summands
-from onnx_stable.rewriters.algebra.terms import Choice, Hyperbolic, Logistic, Sum, Term, plain
+from onnx_stable.rewriters.algebra.identities import add, complement
+from onnx_stable.rewriters.algebra.terms import Choice, Hyperbolic, Logistic, Term, plain
 
 if TYPE_CHECKING:
     from onnx_stable.rewriters.algebra.evaluation import Evaluator
@@ -24,12 +25,11 @@ def _as_shortfall(term: Term) -> tuple[float, Term] | None:
     return (term.coefficient, rest) if rest and rest.shape == term.shape else None
 
 
-def with_ones_apart(evaluator: Evaluator, total: Sum) -> Sum:
-    """The sum, with each term near 1 split into 1 and the rest, so that the ones cancel exactly."""
-    addends = summands(total.as_term())
+def with_ones_apart(evaluator: Evaluator, addends: Sequence[Term]) -> Sequence[Term]:
+    """Each that is near 1 is split into 1 and the rest, so that the ones cancel exactly."""
     split = {term: found for term in addends if (found := _as_shortfall(term))}
-    if len({size > 0 for size, _ in split.values()}) < 2 or not evaluator.builder.has("Where"):
-        return total
+    if len({size > 0 for size, _ in split.values()}) < 2:
+        return addends
     terms, ones = [term for term in addends if term not in split], []
     for term in filter(split.__contains__, addends):
         size, rest = split[term]
@@ -39,7 +39,7 @@ def with_ones_apart(evaluator: Evaluator, total: Sum) -> Sum:
         unit = term * (1 / size)
         is_near = abs(evaluator.log(unit)) < 0.25
         ones.append(where(is_near, evaluator.constant(size), 0))
-        terms.append(Choice.term(total.graph, is_near, (-rest, unit)) * size)
+        terms.append(Choice.term(term.graph, is_near, (-rest, unit)) * size)
     whole = add_all(*ones)
     assert whole is not None
-    return Sum.of(total.graph, (plain(whole), *terms))
+    return [plain(whole), *terms]

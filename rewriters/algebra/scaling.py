@@ -30,8 +30,10 @@ from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import (
     cancels_rounded_scales,
     divides,
+    subtracts,
     with_its_part_whole,
 )
+from onnx_stable.rewriters.algebra.identities import summands
 from onnx_stable.rewriters.algebra.masking import cancels_a_mask, mask_in, may_cancel_in
 from onnx_stable.rewriters.algebra.saturation import with_ones_apart
 from onnx_stable.rewriters.algebra.terms import (
@@ -150,8 +152,6 @@ def expanded(value: Value, sizes: Sequence[Value]) -> Value:
 def _scaled_factor(evaluator: Evaluator, atom: Atom, power: float) -> Scaled:
     if abs(power) > _MOST_TAME_FACTORS and is_nonnegative(atom):
         return Scaled(None, evaluator.log(atom.as_term()))
-    if power < 0 and isinstance(atom, Sum):
-        atom = with_ones_apart(evaluator, atom)
     return _scaled_atom(evaluator, atom)
 
 
@@ -182,6 +182,9 @@ def _scaled_atom(evaluator: Evaluator, atom: Atom) -> Scaled:
             return scaled.shares(evaluator.logits(atom), axes, exact=evaluator.has_exact_scales)[0]
         case Softplus(odds):
             return _softplus(evaluator.exponent(odds))
+        case Sum() if evaluator.falls_back and subtracts(atom):
+            addends = with_ones_apart(evaluator, summands(atom.as_term()))
+            return scaled.add_unless_cancelled([parts(term) for term in addends])
         case Sum(terms):
             return scaled.add([parts(term) for term in terms])
         case Difference(first, second):
@@ -192,6 +195,8 @@ def _scaled_atom(evaluator: Evaluator, atom: Atom) -> Scaled:
             return _logistic_gap(evaluator.exponent(first), evaluator.exponent(second))
         case Extreme(op, terms):
             return scaled.extreme(op, [parts(term) for term in terms])
+        case Reduced("ReduceMax" | "ReduceMin", Term(coefficient=1, factors=())):
+            pass  # its logarithm is exact
         case Reduced(op, inner, axes, keep) if op != "ReduceProd":
             return scaled.total(parts(inner), axes, keep, op)
         case Reduced("ReduceProd", inner, axes, keep) if not inner.is_nonnegative:

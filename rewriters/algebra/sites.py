@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 from onnx_stable._build.builder import builder_of, clip, where
 from onnx_stable._graph.formats import SINGLE, format_of
@@ -82,16 +81,33 @@ def _with_cancelled(root: Value, term: Term, result: Value) -> Value:
     return result
 
 
-def stable_value(root: Value, term: Term) -> Value:
+def _or_as_written(root: Value, result: Value) -> Value:
+    """Where a subtraction leaves only rounding, the model's own is as good, and may be infinite."""
+    builder = builder_of(root)
+    naive = builder.cast(builder.repeat(root, root.inputs), result.dtype)
+    return where(builder.op("IsNaN", result), naive, result)
+
+
+def stable_value(root: Value, term: Term, *, falls_back: bool = False) -> Value:
     """The term, computed safely in the root's shape."""
-    evaluator = evaluator_for(root, term, subtracts_rounded_terms(term), is_magnified(root))
-    return evaluator.value(_checked(root, term))
+    return evaluator_for(
+        root,
+        term,
+        has_exact_scales=subtracts_rounded_terms(term),
+        keeps_small=is_magnified(root),
+        falls_back=falls_back,
+    ).value(_checked(root, term))
 
 
-def stable_log(root: Value, term: Term) -> Value:
+def stable_log(root: Value, term: Term, *, falls_back: bool = False) -> Value:
     """The term's logarithm, computed safely in the root's shape."""
-    keeps_small = _holds_a_softmax(term) and needs_its_digits_near_zero(root)
-    evaluator = evaluator_for(root, term, log_needs_exact_scales(term), keeps_small)
+    evaluator = evaluator_for(
+        root,
+        term,
+        has_exact_scales=log_needs_exact_scales(term),
+        keeps_small=_holds_a_softmax(term) and needs_its_digits_near_zero(root),
+        falls_back=falls_back,
+    )
     result = evaluator.log(_checked(root, term))
     if adds_what_may_underflow(term) and evaluator.builder.has("Where"):
         # Below every float, the addend that was lost may be the larger, so -inf stays.
@@ -100,23 +116,27 @@ def stable_log(root: Value, term: Term) -> Value:
     return result
 
 
-def _fix(root: Value, term: Term, stable: Callable[[Value, Term], Value]) -> Fix:
-    remark, is_log = "", stable is stable_log
-    if may_lose_digits(term, is_log):
-        remark = f"{_PARTIAL} its subtraction can still cancel"
-    elif is_log and adds_what_may_underflow(term):
-        remark = f"{_PARTIAL} what it adds can still underflow"
-    return Fix(
-        lambda: _with_cancelled(root, term, stable(root, term)), is_read_through, remark=remark
-    )
+def _fix(root: Value, term: Term, *, is_logged: bool) -> Fix:
+    falls_back = may_lose_digits(term, is_logged) and builder_of(root).has("Where")
+
+    def build() -> Value:
+        result = (stable_log if is_logged else stable_value)(root, term, falls_back=falls_back)
+        result = _with_cancelled(root, term, result)
+        return _or_as_written(root, result) if falls_back else result
+
+    if falls_back:
+        return Fix(build, is_read_through, remark=f"{_PARTIAL} its subtraction can still cancel")
+    if is_logged and adds_what_may_underflow(term):
+        return Fix(build, is_read_through, remark=f"{_PARTIAL} what it adds can still underflow")
+    return Fix(build, is_read_through)
 
 
 def value_fix(root: Value, term: Term) -> Fix:
-    return _fix(root, term, stable_value)
+    return _fix(root, term, is_logged=False)
 
 
 def log_fix(root: Value, term: Term) -> Fix:
-    return _fix(root, term, stable_log)
+    return _fix(root, term, is_logged=True)
 
 
 def reach_at(value: Value, term: Term | None = None) -> Reach:

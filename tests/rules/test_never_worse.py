@@ -324,6 +324,30 @@ def test_terms_near_one_cancel_without_losing_digits(form, mode):
     assert_fixed(model, feeds, mode)
 
 
+def test_a_subtraction_that_leaves_only_rounding_keeps_the_value_that_the_model_had(mode):
+    model = sketch(lambda a, b: log(exp(a) @ exp(b) - 1), shape=(2, 2))
+    a = np.array([[4.3e-7, 46.8], [100, 3]], F32)
+    feeds = {"a": a, "b": np.array([[0, 0], [-9e5, -9e5]], F32)}
+    before, true = run(model, feeds)[0], truth(model, feeds)[0]
+    after = run(rewritten(model, mode).model, feeds)[0]
+    assert np.isfinite(before[0]).all() and (after[0] == before[0]).all()
+    assert np.isinf(before[1]).all() and is_right(after[1], true[1]).all()
+
+
+def test_a_difference_of_probabilities_that_a_huge_factor_lifts_is_right_or_nan(mode):
+    model = sketch(lambda x, y: (exp(x) / (exp(x) + softmax(y)) - softmax(y)) * exp(x), shape=ROW)
+    feeds = {"x": np.full(ROW, 300, F32), "y": np.array([[0, -1e4, -1e4, -1e4]], F32)}
+    after, true = run(rewritten(model, mode).model, feeds)[0], truth(model, feeds)[0]
+    assert (is_right(after, true) | np.isnan(after)).all()
+
+
+@pytest.mark.parametrize("extreme", ["ReduceMin", "ReduceMax"])
+def test_an_exponential_over_its_extreme_is_exactly_one_there(extreme, mode):
+    model = sketch(lambda x: exp(x) / exp(x).reduce(extreme), shape=(200, 2))
+    x = np.random.default_rng(0).normal(size=(200, 2)).astype(F32) * 30
+    assert (run(rewritten(model, mode).model, {"x": x})[0] == 1).any(axis=1).all()
+
+
 def test_a_site_that_can_still_cancel_is_called_partial(mode):
     def site(form):
         return rewritten(sketch(form, shape=ROW), mode).sites[-1].after

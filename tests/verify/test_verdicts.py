@@ -241,6 +241,13 @@ def test_a_tie_at_a_threshold_is_not_an_overflow_that_the_rewrite_failed_to_mend
     assert onnx_stable.rewrite(gated, verify=True).verification.passed
 
 
+def test_a_product_that_the_new_form_computes_again_is_not_driven_apart():
+    head = "m = MatMul(x, x) l = Log(m) p = Sigmoid(x) k = Log(p) d = Sub(l, k) y = Mul(d, m)"
+    half = model(head, inputs="float16[3, 3] x", outputs="float16[3, 3] y")
+    sites = onnx_stable.rewrite(half, verify=True).verification.sites
+    assert sites and all(site.verdict != "failed" for site in sites)
+
+
 def test_an_answer_that_hangs_on_huge_exponents_is_counted_and_refuses_nothing():
     body = LAST + "a = Exp(x) b = Exp(z) p = MatMul(a, b) s = ReduceSum(p, last) y = Div(p, s)"
     shares = model(body, "float[3, 3] x, float[3, 3] z", "float[3, 3] y")

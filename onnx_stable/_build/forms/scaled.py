@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -23,11 +24,13 @@ from onnx_stable._build.builder import (
 from onnx_stable._build.forms.elementwise import rounding_of_sum
 from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dims import Axes
+from onnx_stable._graph.formats import SINGLE, format_of
 from onnx_stable._graph.values import Reference, Value
 
 # These sizes suit float16, so that a form stays right if the model is converted afterwards.
 ORDINARY_LEVEL = 2.0  # within exp(+-2) nothing is rescaled, so it rounds as the naive graph did
 _SAFE_SCALE = 9.0
+_LEAST_ROUNDINGS = 32  # a sum that is no larger than so many of them has about one digit
 _Binary = Callable[[Value, Value], Value]
 _MASK = 2.0**24  # so large a scale has no fraction left, and a sum of such terms no reliable sign
 
@@ -150,6 +153,15 @@ def _combined(pick: _Binary, combine: _Binary, terms: Sequence[Scaled]) -> Scale
 
 def add(terms: Sequence[Scaled]) -> Scaled:
     return _combined(maximum, operator.add, terms)
+
+
+def add_unless_cancelled(terms: Sequence[Scaled]) -> Scaled:
+    """NaN where the terms' own rounding is much of their sum."""
+    total = add(terms)
+    mantissa, shift = total.any_part, saturated(total.scale_or_zero())
+    size = functools.reduce(operator.add, (abs(multiply_out(term, shift)) for term in terms))
+    noise = size * (_LEAST_ROUNDINGS * (format_of(size.dtype) or SINGLE).roundoff)
+    return Scaled(where(abs(mantissa) < noise, math.nan, mantissa), total.scale, tame=True)
 
 
 def extreme(op: str, terms: Sequence[Scaled]) -> Scaled:
