@@ -203,7 +203,7 @@ ONCE_HARMED = {
     "a site that another rule takes up once a tile hides its exponential": {11925: 1},
     "a complement of a complement, over its own product": {27598: 1},
     "one less a share, beside an infinite term": {2854: 1},
-    "shares of 0 beside one that is lost or infinite": {37485: 1, 46350: 1},
+    "shares of 0 beside one that is lost or infinite": {2834: 1, 37485: 1, 46350: 1},
     "exponents that cancel, and take their shape with them": {24486: 1},
 }
 

@@ -6,7 +6,6 @@ import math
 
 from onnx_stable._build.builder import (
     builder_of,
-    clip,
     exp,
     floor,
     log,
@@ -91,11 +90,12 @@ def _weighted_softmax(x: Value, weights: Value, across: Axes) -> Value:
     shift = scaled.shift_for(builder.reduce("ReduceMax", unless_hidden, across), 0)
     quarter = exp((unless_hidden - shift) * 0.25)
     peak = builder.reduce("ReduceMax", root * (quarter * quarter), across)
-    # An infinite weight must meet no 0, so beside it the factor is 1.
-    factor = 1 / without_zero(peak) + clip(peak - saturated(peak), 0, 1)
-    half = quarter * factor * quarter
+    half = quarter * (1 / without_zero(peak)) * quarter
     terms = weights * half * half
-    return terms / builder.reduce("ReduceSum", terms, across)
+    total = builder.reduce("ReduceSum", terms, across)
+    if builder.has("Where"):  # an infinite term may have met a 0, but the others' shares are 0
+        total = where(peak > largest(x.dtype), peak, total)
+    return terms / total
 
 
 def weighted_softmax(x: Value, weights: Value, axes: Axes) -> Value:
