@@ -76,8 +76,6 @@ def softmax(x: Value, axes: Axes, *, by_hand: bool) -> Value:
 def gradual_softmax(x: Value, axes: Axes) -> Value:
     """Without the operator, which flushes a subnormal share that a large factor could lift."""
     builder = builder_of(x)
-    if has_fused_ops(x) and axes.listed:
-        return weighted_softmax(x, builder.constant(1, x.dtype), axes)
     terms = exp(_below_maximum(x, axes))
     return labelled("Softmax", terms / builder.reduce("ReduceSum", terms, axes), x)
 
