@@ -20,9 +20,9 @@ from onnx_stable.rewriters.algebra.masking import (
     masks_of_operands,
 )
 from onnx_stable.rewriters.algebra.reading import LOGARITHMS, is_mirrored, log_argument, read
-from onnx_stable.rewriters.algebra.rounding import is_coarse
+from onnx_stable.rewriters.algebra.rounding import divides_out_its_own_error, is_coarse
 from onnx_stable.rewriters.algebra.sites import is_read_through, stable_value
-from onnx_stable.rewriters.algebra.terms import power_of_e
+from onnx_stable.rewriters.algebra.terms import plain, power_of_e
 from onnx_stable.rewriters.algebra.unmasking import below_peak, unmasked_value
 from onnx_stable.rewriters.rule import Fix, Hold, finds
 from onnx_stable.rewriters.spellings import multiple
@@ -100,7 +100,10 @@ def log_of_increment(root: Value) -> Fix | None:
     part, increment, sign = found
 
     def build() -> Value:
-        ratio = stable_value(root, read(increment) / read(part.inputs[0]))
+        quotient = read(increment) / read(part.inputs[0])
+        if divides_out_its_own_error(quotient):  # then the model's own two are the best there is
+            quotient = plain(increment) / plain(part.inputs[0])
+        ratio = stable_value(root, quotient)
         first, second, domain = (builder.cast(x, ratio.dtype) for x in (*root.inputs, part))
         apart = without_rounded_masks(root).build() if _masked_log_in(root) else first - second
         near = log1p(ratio) * sign + clip(domain, 0, 0)  # NaN for a negative a
