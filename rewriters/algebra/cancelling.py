@@ -58,9 +58,9 @@ def count_of_roundings(term: Term) -> int:
     return count
 
 
+@memoized
 def divides(term: Term) -> bool:
-    inner = (t for atom, _ in term.factors if isinstance(atom, Group | Sum) for t in atom.operands)
-    return any(power < 0 for each in (term, *inner) for _, power in each.factors)
+    return any(power < 0 or any(map(divides, atom.operands)) for atom, power in term.factors)
 
 
 def share_of(term: Term) -> Sum | Reduced | None:

@@ -303,9 +303,22 @@ def test_a_difference_from_one_with_no_identity_is_only_a_log1p(mode):
     assert [site.rule for site in rewritten(model, mode).sites] == ["exp-ratio", "log1p"]
 
 
-def test_the_root_of_a_quotient_by_zero_has_no_sign_to_lose(mode):
-    model = sketch(lambda x, w: log(op.Reciprocal(exp(x) * w) ** -0.5), shape=ROW)
+@pytest.mark.parametrize(
+    "quotient",
+    [
+        lambda x, w: op.Reciprocal(exp(x) * w),
+        lambda x, w: op.Gather(softmax(x) / w, [3, 1, 0], axis=1),
+    ],
+)
+def test_the_root_of_a_quotient_by_zero_has_no_sign_to_lose(quotient, mode):
+    model = sketch(lambda x, w: log(quotient(x, w) ** -0.5), shape=ROW)
     assert_kept(model, {"x": WEIGHTS, "w": np.array([[0.0, -0.0, 1, 2]], F32)}, mode)
+
+
+def test_the_logarithm_of_a_huge_negative_quotient_stays_nan(mode):
+    model = sketch(lambda x, w: log((exp(x) + sigmoid(w)) / w), shape=ROW)
+    feeds = {"x": WEIGHTS * 1e9, "w": -WEIGHTS}
+    assert np.isnan(run(rewritten(model, mode).model, feeds)[0]).all()
 
 
 @pytest.mark.parametrize(

@@ -132,8 +132,9 @@ def without_idle_sign(x: Scaled, *, divided: bool) -> Value:
     """
     mantissa, scale = x.mantissa_or_one(), x.scale
     if divided:
-        mantissa = where(is_minus_infinity(mantissa), abs(mantissa), mantissa)
-        scale = scale and -abs(scale)
+        # Only the scale's infinity is a quotient by 0: a large one may be of a negative number.
+        pole = minimum(mantissa, -scale) if scale else mantissa
+        mantissa = where(is_minus_infinity(pole), abs(mantissa), mantissa)
     return where(scale < -_MASK, abs(mantissa), mantissa) if scale else mantissa
 
 
