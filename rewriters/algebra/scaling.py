@@ -195,7 +195,7 @@ def _scaled_atom(evaluator: Evaluator, atom: Atom) -> Scaled:
             return _logistic_gap(evaluator.exponent(first), evaluator.exponent(second))
         case Extreme(op, terms):
             return scaled.extreme(op, [parts(term) for term in terms])
-        case Reduced("ReduceMax" | "ReduceMin", Term(coefficient=1, factors=())):
+        case Reduced("ReduceMax" | "ReduceMin", Term(coefficient=1, factors=(), exponent=(_,))):
             pass  # its logarithm is exact
         case Reduced(op, inner, axes, keep) if op != "ReduceProd":
             return scaled.total(parts(inner), axes, keep, op)

@@ -307,7 +307,7 @@ def test_a_difference_from_one_with_no_identity_is_only_a_log1p(mode):
     "quotient",
     [
         lambda x, w: op.Reciprocal(exp(x) * w),
-        lambda x, w: op.Gather(softmax(x) / w, [3, 1, 0], axis=1),
+        lambda x, w: op.Reshape(softmax(x) / w, [2, 2]),
     ],
 )
 def test_the_root_of_a_quotient_by_zero_has_no_sign_to_lose(quotient, mode):

@@ -188,7 +188,7 @@ ONCE_HARMED = {
     "the same, before a float16 site or beside its probability": {78: 3, 8471: 1},
     "float16 squares that a scaled form reads": {11754: 1},
     "a mask that a Softmax operator had taken out": {648: 1, 20794: 1},
-    "the least of masked terms": {23493: 1},
+    "the least of masked terms": {23493: 1, 47386: 1},
     "a negative number under a mask": {5104: 1},
     "a share of softmaxes that is broadcast": {18509: 1},
     "a probability that is weighted before it is shared": {6377: 2},
