@@ -64,6 +64,7 @@ OS_BY_HALVES(select)
 OS_BY_HALVES(mul_add)
 #undef OS_BY_HALVES
 
+#ifdef OS_X86  // elsewhere those of lane.h serve, and these would hide them
 template <class T>
 OS_INLINE WideVec<T> larger(WideVec<T> a, WideVec<T> b) {
   return {larger(a.low, b.low), larger(a.high, b.high)};
@@ -73,6 +74,7 @@ template <class T>
 OS_INLINE WideVec<T> smaller(WideVec<T> a, WideVec<T> b) {
   return {smaller(a.low, b.low), smaller(a.high, b.high)};
 }
+#endif
 
 template <class T>
 OS_INLINE bool any(const WideVec<T>& mask) {
