@@ -371,6 +371,14 @@ def test_a_site_that_can_still_cancel_is_called_partial(mode):
     assert "partial" not in site(lambda x, y: log(exp(x) - exp(y)))
 
 
+@pytest.mark.parametrize("opset", [7, 8, 9])
+def test_the_shares_beside_an_infinite_weight_stay_zero(opset, mode):
+    model = sketch(lambda x, w: (t := exp(x) * w) / t.sum(), shape=ROW, opset=opset)
+    feeds = {"x": np.array([[0, -40, 1, 2]], F32), "w": np.array([[1, np.inf, 1, 2]], F32)}
+    (shares,) = run(rewritten(model, mode).model, feeds)
+    np.testing.assert_array_equal(shares, [[0, np.nan, 0, 0]])
+
+
 def test_a_guarded_logarithm_is_mended_with_the_one_that_it_is_taken_from(mode):
     model = sketch(lambda x, y: log(sigmoid(x)) - log(sigmoid(y) + 1e-20), shape=ROW)
     x = np.array([[-15, -14, -12, -9]], F32)

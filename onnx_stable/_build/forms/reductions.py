@@ -6,6 +6,7 @@ import math
 
 from onnx_stable._build.builder import (
     builder_of,
+    clip,
     exp,
     floor,
     log,
@@ -89,9 +90,12 @@ def _weighted_softmax(x: Value, weights: Value, across: Axes) -> Value:
     quarter = exp((unless_hidden - shift) * 0.25)
     peak = builder.reduce("ReduceMax", root * (quarter * quarter), across)
     half = quarter * (1 / without_zero(peak)) * quarter
+    # Beside an infinite weight the others' shares are 0, even if that weight meets a 0 itself.
+    if not builder.has("Where"):  # a pass more, in which only such a row has anything added
+        half += clip(peak - saturated(peak), 0, tiny * 2.0**-16)
     terms = weights * half * half
     total = builder.reduce("ReduceSum", terms, across)
-    if builder.has("Where"):  # an infinite term may have met a 0, but the others' shares are 0
+    if builder.has("Where"):
         total = where(peak > largest(x.dtype), peak, total)
     return terms / total
 
