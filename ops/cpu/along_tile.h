@@ -4,7 +4,6 @@
 #include "cpu/passes.h"
 #include "cpu/tasks.h"
 #include "cpu/transfer.h"
-#include "math/shares.h"
 
 namespace onnx_stable {
 namespace {

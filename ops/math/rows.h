@@ -47,6 +47,19 @@ struct RowSteps {
   static OS_INLINE Sums merge(const Sums& a, const Sums& b) { return {{a[0] + b[0], a[1] + b[1]}}; }
 };
 
+// Adds terms that have been computed. The second sum is in units of 2^40, for a row in which the
+// first overflows.
+template <class V>
+struct SumOfTerms : RowSteps<V> {
+  static constexpr int inputs = 1;
+  static constexpr bool has_peak = false, emits = false;
+
+  static OS_INLINE void add(Tuple<V, 2>& sums, const Tuple<V, 1>&, V term, V) {
+    sums[0] = sums[0] + term;
+    sums[1] = mul_add(term, V(0x1p-40), sums[1]);
+  }
+};
+
 // log(sum(exp(x))) = peak + log1p(sum(exp(x - peak)) over the others). Leaving the peak's own 1
 // out of the sum is what gives a confident winner -2e-9 rather than 0.
 template <class V>
@@ -196,18 +209,12 @@ struct SoftmaxGrad : RowSteps<V> {
 
 // g - exp(y) sum(g)
 template <class V>
-struct LogSoftmaxGrad : RowSteps<V> {
+struct LogSoftmaxGrad : SumOfTerms<V> {
   using F = FormatOf<V>;
   static constexpr int inputs = 2;
   static constexpr bool has_peak = false;
   static constexpr bool emits = true;
   static constexpr Real<V> padding = 0;
-
-  // The second sum is in units of 2^40, for the rows in which the first overflows.
-  static OS_INLINE void add(Tuple<V, 2>& sums, const Tuple<V, 1>&, V g, V) {
-    sums[0] = sums[0] + g;
-    sums[1] = mul_add(g, V(0x1p-40), sums[1]);
-  }
 
   // The sum and its unit.
   static OS_INLINE Tuple<V, 2> finish(const Tuple<V, 1>&, const Tuple<V, 2>& sums) {

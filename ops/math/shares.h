@@ -5,19 +5,6 @@
 
 namespace onnx_stable {
 
-// Adds terms that have been computed. The second sum is in units of 2^40, for a row in which the
-// first overflows.
-template <class V>
-struct SumOfTerms : RowSteps<V> {
-  static constexpr int inputs = 1;
-  static constexpr bool has_peak = false, emits = false;
-
-  static OS_INLINE void add(Tuple<V, 2>& sums, const Tuple<V, 1>&, V term, V) {
-    sums[0] = sums[0] + term;
-    sums[1] = mul_add(term, V(0x1p-40), sums[1]);
-  }
-};
-
 // The row's peak is of x + log|w|, roughly, so a weight can make up for a low x across the whole
 // range of the type. As in Shift, a moderate peak is taken out of the exponent field.
 template <class V>

@@ -131,10 +131,11 @@ def _named_pair(a: Term, b: Term) -> Term | None:
 
 def _has_exact_log(term: Term) -> bool:
     """exp(x), or a choice among such."""
-    is_choice = isinstance(term.sole, Choice | Extreme | Moved) and term.is_exponential
-    operands = term.sole.operands if is_choice and term.sole else ()
-    is_chosen = is_choice and all(map(_has_exact_log, operands))
-    return term.coefficient == 1 and (not term.factors or is_chosen)
+    if term.coefficient != 1:
+        return False
+    if isinstance(term.sole, Choice | Extreme | Moved):
+        return term.is_exponential and all(map(_has_exact_log, term.sole.operands))
+    return not term.factors
 
 
 def _gap_of_errors(a: Term, b: Term) -> Term | None:

@@ -115,6 +115,14 @@ def _huge_terms_cancel(root: Value) -> bool:
     return is_undone or not (reach(term).large and term.unit.is_nonnegative)
 
 
+def _multiplies_a_huge_quotient(product: Value) -> bool:
+    """Even a mended quotient may be a true infinity, and meet a 0 in a matrix product."""
+    quotients = [x for x in map(without_moves, product.inputs) if x.op in DIVIDING or _site_at(x)]
+    if not quotients or not _huge_meets_tiny(product):
+        return False
+    return any(map(_site_at, quotients)) or divides_by_its_own_part(read(product))
+
+
 @memoized
 def _site_at(root: Value) -> Term | None:
     """The term, if it fits its type better than the model's way to it does."""
@@ -122,10 +130,8 @@ def _site_at(root: Value) -> Term | None:
         return None
     if root.op == "Mul":
         is_site = _huge_meets_tiny(root) or _weights_a_sigmoid_gradient(root)
-    elif root.op == "MatMul":  # even a mended quotient may be a true infinity, and meet a 0 here
-        quotients = [x for x in map(without_moves, root.inputs) if x.op in DIVIDING or _site_at(x)]
-        is_site = bool(quotients) and _huge_meets_tiny(root)
-        is_site = is_site and (any(map(_site_at, quotients)) or divides_by_its_own_part(read(root)))
+    elif root.op == "MatMul":
+        is_site = _multiplies_a_huge_quotient(root)
     elif root.op in ("Div", "Reciprocal"):
         is_site = (root.op == "Div" and _huge_meets_tiny(root)) or _divides_by_exponential(root)
     else:

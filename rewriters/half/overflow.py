@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 
 from onnx_stable._analysis.facts import ASSUMED_LENGTH, facts, length_along
-from onnx_stable._analysis.idioms import base_of_power, data, is_scalar_setting
+from onnx_stable._analysis.idioms import base_of_power, data, is_scalar_setting, without_moves
 from onnx_stable._graph.constants import is_fixed, uniform
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import FLOAT16, is_float
@@ -89,9 +89,7 @@ def can_overflow(value: Value) -> bool:
 
 def _is_mean(value: Value) -> bool:
     """A sum over its count. A product that is merely scaled, as attention's scores are, is not."""
-    totals = [each for each in value.inputs if _varies(each)]
-    while totals and totals[0].op in SELECTING:
-        totals[0] = totals[0].inputs[0]
+    totals = [without_moves(each) for each in value.inputs if _varies(each)]
     if value.op not in ("Div", "Mul") or len(totals) != 1 or totals[0].op not in _TOTALS:
         return False
     return value.op == "Div" or any(0 < abs(uniform(each) or 0) < 1 for each in value.inputs)

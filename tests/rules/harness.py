@@ -148,6 +148,14 @@ def assert_fixed(
     return result
 
 
+def assert_kept(model, feeds, mode, **tolerance):
+    expected = truth(model, feeds)
+    assert_all_right(run(model, feeds), expected, feeds, **tolerance)
+    for enable in ([], ["all"]):
+        fixed = rewritten(model, mode, enable=enable).model
+        assert_all_right(run(fixed, feeds), expected, feeds, **tolerance)
+
+
 def every_exponent(dtype, count=200):
     """Both signs of every size, the ends of the range, and the stretch where exp gives out."""
     limits = np.finfo(dtype)
