@@ -9,7 +9,7 @@ import ctypes
 import functools
 import math
 import sys
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from onnx_stable._graph.formats import BRAIN_FLOAT, is_floating
 from onnx_stable._graph.graph import Graph
 from onnx_stable._graph.operators import CASTING
 from onnx_stable._graph.region import declare, model_like
-from onnx_stable._graph.values import Node
+from onnx_stable._graph.values import Node, Tensor, Value
 from onnx_stable._run.interpreter import Feeds, Interpreter, Observer, RunError, Schedule, Values
 from onnx_stable._run.runtime import LoadError, Runtime, brief, seed_randomness
 
@@ -54,8 +54,13 @@ class Stepper(Interpreter):
         self._signatures: dict[Node, Hashable] = {}
         self._allocated = 0
 
-    def run_each(self, batch: Iterable[Feeds]) -> list[list[Any]]:
-        return list(map(self.run, batch))
+    def run_each(self, batch: Sequence[Feeds]) -> list[list[Any]]:
+        """Feeds of like types and shapes, which share each trip to the child process."""
+        steps = self.graph.main.steps
+        if self._is_sized or any(step.bodies or protos.is_random(step.message) for step in steps):
+            return list(map(self.run, batch))
+        together = {name: [feeds[name] for feeds in batch] for name in batch[0]}
+        return _transposed(_Lockstep(self, len(batch)).run(together))
 
     def follow(self, schedule: Schedule, given: Values, *observers: Observer) -> list[Any]:
         self.rewind()
@@ -66,8 +71,12 @@ class Stepper(Interpreter):
         self._drawing.clear()
 
     def apply(self, step: Node, arguments: list[Any]) -> Sequence[Any]:
+        return self.apply_each(step, [arguments])[0]
+
+    def apply_each(self, step: Node, batch: list[list[Any]]) -> Sequence[Sequence[Any]]:
         if step.op == "Identity":
-            return arguments
+            return batch
+        arguments = batch[0]
         if step not in self._signatures:
             used = tuple(map(bool, step.message.output))
             self._signatures[step] = step.op, protos.spelling(step.message), used, opset_of(step)
@@ -79,7 +88,8 @@ class Stepper(Interpreter):
         try:
             if key not in kernels:
                 kernels[key] = self._kernel(step, arguments)
-            results = kernels[key](arguments)
+            kernel = kernels[key]
+            results = kernel.each(batch) if isinstance(kernel, _OneNode) else [*map(kernel, batch)]
         except RunError as error:
             raise type(error)(f"{step.message.op_type} node {step.label}: {error}") from None
         self._trim(arguments)
@@ -132,7 +142,7 @@ class Stepper(Interpreter):
             return _is_packed(each) or (self._is_setting(each) and each is not arguments[0])
 
         model = self._single(step, arguments, embeds)
-        return _by_position(step, model, self.runtime.session(model).run)
+        return _OneNode(step, model, self.runtime.session(model).run_each)
 
     def reference_kernel(self, step: Node, arguments: list[Any]) -> Kernel:
         """The operator as the onnx package computes it, in NumPy and in any type."""
@@ -140,7 +150,9 @@ class Stepper(Interpreter):
 
         model = self._single(step, arguments)
         evaluator = functools.cache(lambda: ReferenceEvaluator(model))
-        return _guarded(_by_position(step, model, lambda feeds: evaluator().run(None, feeds)))
+        return _guarded(
+            _OneNode(step, model, lambda batch: [evaluator().run(None, x) for x in batch])
+        )
 
     def _bfloat16_kernel(self, step: Node, arguments: list[Any]) -> Kernel:
         """onnxruntime's Python interface has no bfloat16 arrays, and its CPU few such kernels."""
@@ -187,15 +199,39 @@ def opset_of(step: Node) -> int:
     return step.outputs[0].graph.opset if step.outputs else 0
 
 
-def _by_position(step: Node, model: onnx.ModelProto, run: Callable[..., Any]) -> Kernel:
-    used = [bool(name) for name in step.message.output]
-    fed = {each.name: int(each.name.removeprefix("in")) for each in model.graph.input}
+class _Lockstep(Interpreter):
+    """Each value is a list, with an item for each run."""
 
-    def kernel(arguments: list[Any]) -> list[Any]:
-        results = iter(run({name: arguments[at] for name, at in fed.items()}))
-        return [next(results) if wanted else None for wanted in used]
+    def __init__(self, stepper: Stepper, count: int) -> None:
+        super().__init__(stepper.graph)
+        self._stepper, self._count = stepper, count
 
-    return kernel
+    def constant(self, value: Value, tensor: Tensor) -> Any:
+        return [self._stepper.constant(value, tensor)] * self._count
+
+    def apply(self, step: Node, arguments: list[Any]) -> Sequence[Any]:
+        batch = [[each and each[at] for each in arguments] for at in range(self._count)]
+        return _transposed(self._stepper.apply_each(step, batch))
+
+
+def _transposed(rows: Sequence[Sequence[Any]]) -> list[list[Any]]:
+    return [*map(list, zip(*rows, strict=True))]
+
+
+class _OneNode:
+    """A kernel that runs a model of one node."""
+
+    def __init__(self, step: Node, model: onnx.ModelProto, run_each: Callable[..., Any]) -> None:
+        self._used, self._run_each = [*map(bool, step.message.output)], run_each
+        self._fed = {each.name: int(each.name.removeprefix("in")) for each in model.graph.input}
+
+    def __call__(self, arguments: list[Any]) -> Sequence[Any]:
+        return self.each([arguments])[0]
+
+    def each(self, batch: list[list[Any]]) -> list[Sequence[Any]]:
+        feeds = [{name: given[at] for name, at in self._fed.items()} for given in batch]
+        results = map(iter, self._run_each(feeds))
+        return [[next(made) if wanted else None for wanted in self._used] for made in results]
 
 
 def _guarded(kernel: Kernel) -> Kernel:
