@@ -91,6 +91,11 @@ class _Group:
             self.steps, self.inputs = steps, inputs
         return fits
 
+    @property
+    def pays(self) -> bool:
+        """An Exp counts twice, as onnxruntime's is slow on masks."""
+        return len(self.steps) + any(step.op == "Exp" for step in self.steps) >= _FEWEST_STEPS
+
     def as_program(self) -> tuple[Program, list[Value]]:
         """In the order of a walk from the root, so that like sites have one program."""
         order: dict[Value, None] = {}
@@ -140,7 +145,7 @@ def _groups(graph: Graph, old_names: Container[str]) -> list[_Group]:
                 owners = {group}
         for each in node.reads:
             read_by[each] |= owners
-    return [group for group in reversed(groups) if len(group.steps) >= _FEWEST_STEPS]
+    return [group for group in reversed(groups) if group.pays]
 
 
 def plan_tiles(graph: Graph, old_names: Container[str]) -> Edit:

@@ -12,7 +12,6 @@ from onnx_stable._analysis.facts import length_along
 from onnx_stable._build.builder import (
     builder_of,
     exp,
-    is_minus_infinity,
     maximum,
     minimum,
     saturated,
@@ -71,7 +70,7 @@ def _shift(x: Scaled, axis: int) -> Value:
 def _lowest(x: Scaled, axis: int) -> Value:
     """The level, once shifted, of the smallest entry that is not 0."""
     level = scaled.level(x)
-    present = where(is_minus_infinity(level), largest(level.dtype), level)
+    present = saturated(level) + (saturated(level) - level)  # -inf turns into inf
     return _reduced("ReduceMin", present, axis) - _shift(x, axis)
 
 
@@ -104,7 +103,8 @@ def expectation(a: Scaled, logits: Value, shares: Value, values: Value) -> Scale
         return named("MatMulExp", _exact(a, b), a, b)
     product, peak = builder.op("MatMul", shares, values), _reduced("ReduceMax", size, -2)
     # As in `matmul`, a sum of 0 is exact if no term is small, or if its column holds only zeros.
-    least = minimum(_reduced("ReduceMin", size + (1 - builder.op("Sign", size)), -2), 1)
+    present = size + (1 - builder.one_where(size > 0, size.dtype))
+    least = minimum(_reduced("ReduceMin", present, -2), 1)
     floor = exp(minimum(_lowest(Scaled(None, logits), -1), 0)) * least
     trusted = is_trusted(abs(product) / maximum(peak, 1) + (floor + (1 - builder.op("Sign", peak))))
     result = quick_if(trusted, Scaled(product, None), _exact(a, b), tame=False)
@@ -173,7 +173,7 @@ def _gradients(g: Value, a: Value, b: Value) -> tuple[Value, ...]:
         # A large g could lift a factor that has underflowed.
         trusted = [is_trusted(product / (1 + abs(g)), depth=1 / 2)]
         trusted += [abs(each) < largest(g.dtype) for each in (product, *quick)]
-        results = builder.branch(any_not(*trusted), results, quick, outer=quick)
+        results = builder.branch(any_not(g.dtype, *trusted), results, quick, outer=quick)
     return tuple(assume_shape(new, shape_of(x)) for new, x in zip(results, (a, b), strict=True))
 
 

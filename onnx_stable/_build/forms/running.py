@@ -12,7 +12,7 @@ from onnx_stable._build.forms import scaled
 from onnx_stable._build.forms.scaled import Scaled
 from onnx_stable._build.fused import labelled
 from onnx_stable._graph.dims import Axes
-from onnx_stable._graph.dtypes import INT32, INT64
+from onnx_stable._graph.dtypes import INT64
 from onnx_stable._graph.formats import largest, smallest_normal
 from onnx_stable._graph.shapes import assume_shape, rank_of, shape_of
 from onnx_stable._graph.values import Value
@@ -57,9 +57,9 @@ def is_trusted(size: Value, depth: float = 2 / 3) -> Value:
     return size * _HALF_MARGIN > math.pow(smallest_normal(size.dtype), depth) * _HALF_MARGIN
 
 
-def any_not(*flags: Value) -> Value:
+def any_not(dtype: int, *flags: Value) -> Value:
     builder = builder_of(flags[0])
-    failures = (builder.cast(builder.op("Not", each), INT32) for each in flags)
+    failures = (builder.one_where(builder.op("Not", each), dtype) for each in flags)
     count = scaled.add_all(*(builder.reduce("ReduceSum", x, Axes(), False) for x in failures))
     assert count is not None
     return count > 0
@@ -71,7 +71,7 @@ def quick_if(trusted: Value, quick: Scaled, exact: Scaled, *, tame: bool = True)
     quick = scaled.tamed(quick) if tame else quick
     slow = [exact.any_part, exact.scale_or_zero()]
     fast = [quick.any_part, builder.spread(quick.scale_or_zero(), quick.any_part)]
-    parts = builder.branch(any_not(trusted), slow, fast, outer=[like])
+    parts = builder.branch(any_not(like.dtype, trusted), slow, fast, outer=[like])
     mantissa, scale = (assume_shape(each, shape_of(like)) for each in parts)
     return Scaled(mantissa, scale, tame)
 

@@ -135,7 +135,8 @@ def without_idle_sign(x: Scaled, *, divided: bool) -> Value:
         # Only the scale's infinity is a quotient by 0: a large one may be of a negative number.
         pole = minimum(mantissa, -scale) if scale else mantissa
         mantissa = where(is_minus_infinity(pole), abs(mantissa), mantissa)
-    return where(scale < -_MASK, abs(mantissa), mantissa) if scale else mantissa
+    # Elsewhere a negative one may change in size. A Where would take three times as long.
+    return maximum(mantissa, minimum(-mantissa, -_MASK - scale)) if scale else mantissa
 
 
 def logarithm(x: Scaled, *, signed: bool, divided: bool = False) -> Value:
