@@ -38,7 +38,9 @@ _DECIDING = {*_ARITHMETIC, *COMPARING, *CASTING, "Not", "And", "Or", "ReduceSum"
 @memoized
 def is_safeguarded(value: Value) -> bool:
     tests = _TESTS.get(value.op, ())
-    return any(test(value) for test in tests) or _is_last_resort(value)
+    return any(test(value) for test in tests) or (
+        "IsNaN" in value.graph.operators and _is_last_resort(value)
+    )
 
 
 def readers_of(value: Value) -> Iterator[Value]:
@@ -226,14 +228,19 @@ def _has_a_fallback(value: Value) -> bool:
     return any(a.op == b.op and _is_rescaled_copy(a, b) for a, b in arms)
 
 
+@memoized
 def _is_last_resort(value: Value) -> bool:
-    """It is used only where another way of computing it gives NaN."""
-    if len(value.readers) != 1 or value.readers[0].op not in ("Cast", "Where"):
-        return False
-    choices = [each.inputs for each in readers_of(value) if each.op == "Where"]
-    return any(
-        test.op == "IsNaN" and without_casts(test.inputs[0]) is without_casts(usual) is not value
-        for test, _, usual in choices
+    """It is used only where another way of computing a result gives NaN."""
+
+    def takes_it_for_nan(choice: Value) -> bool:
+        test, _, usual = choice.inputs
+        return test.op == "IsNaN" and (
+            without_casts(test.inputs[0]) is without_casts(usual) is not value
+        )
+
+    readers = [*readers_of(value)] if value.scope and value not in value.scope.outputs else []
+    return bool(readers) and all(
+        (each.op == "Where" and takes_it_for_nan(each)) or _is_last_resort(each) for each in readers
     )
 
 

@@ -56,7 +56,6 @@ class Graph(Context):
         # Until IR version 4 every initializer had to be listed as an input.
         self._inputs_override = model.ir_version >= 4
         self._sort = False
-        self.operators: set[str] = set()
         self.names: set[str] = set()  # of nodes, values and declarations, in any scope
         self.scopes: list[Scope] = []
         try:

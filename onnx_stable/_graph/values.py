@@ -49,6 +49,7 @@ class Context:
         self.functions: dict[str, onnx.FunctionProto] = {}  # by "domain::name"
         self.defaults: dict[Value, Tensor] = {}  # of the inputs that the caller may leave out
         self.dtypes: set[int] = set()  # all that the model has
+        self.operators: set[str] = set()  # likewise
         self.assumed: dict[Value, Any] = {}  # the shapes of planned values that inference misses
         self.symbols: dict[Hashable, int] = {}  # for sizes that are not known
         self.forms: dict[Value, tuple[str, tuple[Value, ...]]] = {}  # named forms, with operands

@@ -79,7 +79,7 @@ def raised_share(term: Term) -> tuple[Term, float] | None:
     if len(term.factors) == 1 and not term.exponent and isinstance(term.factors[0][0], Group):
         candidates = [(term.factors[0][0].inner, term.factors[0][1])]
     else:
-        totals = ((a, n) for a, n in term.factors if isinstance(a, Reduced) and n < 0)
+        totals = ((a, n) for a, n in term.factors if isinstance(a, Reduced))
         shares = ((total.inner.unit / total.as_term(), -n) for total, n in totals)
         candidates = [(share, n) for share, n in shares if share**n == term.unit]
     for share, power in candidates:

@@ -22,8 +22,10 @@ from onnx_stable.rewriters.algebra import gradients
 from onnx_stable.rewriters.algebra.cancelling import (
     cancels_rounded_scales,
     share_of,
+    subtracts,
     without_normalisers,
 )
+from onnx_stable.rewriters.algebra.doubts import with_its_error
 from onnx_stable.rewriters.algebra.logarithms import log_of_term
 from onnx_stable.rewriters.algebra.masking import cancels_a_mask, mask_in
 from onnx_stable.rewriters.algebra.reach import reach
@@ -59,7 +61,8 @@ class Evaluator:
     dtype: int
     has_exact_scales: bool = False
     keeps_small: bool = False  # a subnormal share, and the digits of a logarithm near 0
-    falls_back: bool = False  # on the model's own value, so a sum that has cancelled may be NaN
+    falls_back: bool = False  # on the model's own value, where its result is in doubt
+    is_noisy: bool = False  # it adds what may have been lost, to see whether that matters
 
     @property
     def memo(self) -> Memo:
@@ -73,7 +76,8 @@ class Evaluator:
 
     def factor(self, value: Value) -> Value:
         """Unlike an exponent, a factor can matter though it is too large or small for float16."""
-        return self.lift(unrounded(value))
+        held = self.lift(unrounded(value))
+        return with_its_error(held, value) if self.is_noisy else held
 
     def constant(self, number: float) -> Value:
         return self.builder.constant(number, self.dtype)
@@ -200,7 +204,7 @@ class Evaluator:
         if not all(map(_fits, atom.operands)):
             return None
         match atom:  # parts that fit the type can be combined as they are
-            case Sum(terms):
+            case Sum(terms) if not (self.falls_back and subtracts(atom)):
                 return functools.reduce(operator.add, map(self.value, terms))
             case Reduced("ReduceSum" | "ReduceMean" as op, inner, axes, keep):
                 return builder.reduce(op, self.value(inner), axes, keep)

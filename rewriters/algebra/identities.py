@@ -9,11 +9,14 @@ from onnx_stable._analysis.idioms import squared, without_casts
 from onnx_stable._graph import dims
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.memo import memoized
+from onnx_stable._graph.operators import SUMS
+from onnx_stable.rewriters.algebra.cancelling import share_of
 from onnx_stable.rewriters.algebra.gaussians import without_square
 from onnx_stable.rewriters.algebra.reach import Degree, reach
 from onnx_stable.rewriters.algebra.terms import (
     Atom,
     Choice,
+    Cumulative,
     Difference,
     Extreme,
     Group,
@@ -30,6 +33,7 @@ from onnx_stable.rewriters.algebra.terms import (
     SoftmaxRest,
     Sum,
     Term,
+    is_nonnegative,
     power_of_e,
     shape,
 )
@@ -121,12 +125,28 @@ def _named_pair(a: Term, b: Term) -> Term | None:
     if isinstance(a.sole, Reduced) and isinstance((share := simplify(b / a)).sole, Softmax):
         return common * a * SoftmaxRest.term(graph, share) * size  # the sum, leaving one out
     from_one = a.is_constant and b.is_exponential and b.is_nonnegative and not reach(b).large
-    if from_one or (_has_exact_log(a) and _has_exact_log(b)):
+    if (from_one and _has_digits_near_one(b)) or (_has_exact_log(a) and _has_exact_log(b)):
         # exp(a) - exp(b) and exp(b) - exp(a) share one atom, so that they can cancel.
         if _order(a) > _order(b):
             size, a, b = -size, b, a
         return common * Difference.term(graph, a, b) * size
     return None
+
+
+@memoized
+def _has_digits_near_one(term: Term) -> bool:
+    """Does its logarithm? That of a quotient or a total is only right to a rounding of 1."""
+    return all(
+        isinstance(atom, SoftmaxRest)
+        or (
+            power > 0
+            and not isinstance(atom, Cumulative | MatMul | Softmax)
+            and not (isinstance(atom, Reduced) and atom.op in SUMS)
+            and all(map(_has_digits_near_one, atom.operands))
+        )
+        for atom, power in term.factors
+        if atom.is_exponential
+    )
 
 
 def _has_exact_log(term: Term) -> bool:
@@ -184,7 +204,14 @@ def complement(p: Term) -> Term | None:
     graph, atom = p.graph, p.sole
     if p.is_constant:
         return Term(graph, 1 - p.coefficient) if 0 <= p.coefficient <= 1 else None
-    if p.coefficient != 1 or p.exponent:
+    if p.coefficient != 1:
+        return None
+    if isinstance(whole := share_of(p), Sum) and is_nonnegative(whole):
+        others = add([*whole.terms, -(own := p.without(whole))])
+        # Over the whole, infinite others would give NaN.
+        odds = simplify(own / others) if others.is_nonnegative else None
+        return odds and simplify(add([Term(graph), odds]) ** -1)
+    if p.exponent:
         return None
     if atom is None:
         return _complement_of_product(p)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.safeguards import results_of
@@ -13,7 +13,6 @@ from onnx_stable._graph.operators import (
     BROADCASTING,
     CASTING,
     COMPARING,
-    MULTIPLYING,
     PRODUCTS,
     REDUCING,
     SAME_SHAPE,
@@ -35,7 +34,7 @@ from onnx_stable.rewriters.algebra.terms import (
 )
 
 _MOST_VISITED = 32
-_KEEPING_ERROR = (SAME_SHAPE | BROADCASTING | REDUCING | SELECTING) - COMPARING - {"Log"}
+KEEPING_ERROR = (SAME_SHAPE | BROADCASTING | REDUCING | SELECTING) - COMPARING - {"Log"}
 _SCALING = SELECTING | CASTING | REDUCING | {"Abs", "Div", "Mul", "Neg", "Pow"}
 
 
@@ -73,7 +72,7 @@ def is_magnified(value: Value) -> bool:
         factors = (facts(each) for each in node.inputs[:2] if each is not x)
         return any((each.reciprocal() if node.op == "Div" else each).size > 2 for each in factors)
 
-    found = results_of(value, _KEEPING_ERROR, _MOST_VISITED)
+    found = results_of(value, KEEPING_ERROR, _MOST_VISITED)
     return any(_magnifies(node, x) or lifts(node, x) for x in found for node in x.readers)
 
 
@@ -88,19 +87,9 @@ def divides_out_its_own_error(term: Term) -> bool:
         (shared, is_above != inner_is_above) in parts
         for part, is_above in parts
         if isinstance(part, Plain)
-        for source in _coarse_sources(part.value)
-        for shared, inner_is_above in _parts(source)
+        for source in inexact_sources(part.value)
+        for shared, inner_is_above in _parts(read(source))
         if not isinstance(shared, Plain)
-    )
-
-
-def adds_what_may_underflow(term: Term) -> bool:
-    """Is a plain tensor in its sum a product, or made of a probability? Then its 0 is in doubt."""
-    addends = term.sole.terms if isinstance(term.sole, Sum) else ()
-    return any(
-        isinstance(atom := each.sole, Plain)
-        and (atom.value.op in MULTIPLYING - {"Pow"} or any(_coarse_sources(atom.value)))
-        for each in addends
     )
 
 
@@ -115,14 +104,16 @@ def _parts(term: Term) -> frozenset[tuple[Atom | Value, bool]]:
     return frozenset(parts)
 
 
-def _coarse_sources(opaque: Value) -> Iterator[Term]:
+def inexact_sources(opaque: Value, through: Set[str] = KEEPING_ERROR) -> Iterator[Value]:
+    """The probabilities and exponentials that a plain tensor is made of."""
+
     def behind(value: Value) -> tuple[Value, ...]:
         is_opaque = read(value).unit == plain(value) or value.op == "Neg"
-        return value.inputs if is_opaque and value.op in _KEEPING_ERROR else ()
+        return value.inputs if is_opaque and value.op in through else ()
 
     for value in walk([opaque], behind, _MOST_VISITED):
         source = read(value)
         if source.is_exponential and (
             is_coarse(value) or value.dtype in HALVES or reach(source).small
         ):
-            yield source
+            yield value

@@ -183,8 +183,8 @@ def _scaled_atom(evaluator: Evaluator, atom: Atom) -> Scaled:
         case Softplus(odds):
             return _softplus(evaluator.exponent(odds))
         case Sum() if evaluator.falls_back and subtracts(atom):
-            addends = with_ones_apart(evaluator, summands(atom.as_term()))
-            return scaled.add_unless_cancelled([parts(term) for term in addends])
+            addends = [*map(parts, with_ones_apart(evaluator, summands(atom.as_term())))]
+            return (scaled.add_with_noise if evaluator.is_noisy else scaled.add)(addends)
         case Sum(terms):
             return scaled.add([parts(term) for term in terms])
         case Difference(first, second):

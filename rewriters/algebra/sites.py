@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from onnx_stable._build.builder import builder_of, clip, where
-from onnx_stable._graph.formats import SINGLE, format_of
 from onnx_stable._graph.memo import Unsupported, memoized
 from onnx_stable._graph.operators import EXPONENTIAL, POINTWISE, REDUCING
 from onnx_stable._graph.shapes import shape_of
@@ -13,14 +13,13 @@ from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.cancelling import (
     log_needs_exact_scales,
-    may_lose_digits,
     subtracts_rounded_terms,
 )
+from onnx_stable.rewriters.algebra.doubts import doubt_in, unless_moved
 from onnx_stable.rewriters.algebra.evaluation import evaluator_for
 from onnx_stable.rewriters.algebra.reach import Reach, reach, safe_exponent
-from onnx_stable.rewriters.algebra.reading import filled, follows_exponential, read
+from onnx_stable.rewriters.algebra.reading import LOGARITHMS, filled, follows_exponential, read
 from onnx_stable.rewriters.algebra.rounding import (
-    adds_what_may_underflow,
     divides_out_its_own_error,
     is_magnified,
     needs_its_digits_near_zero,
@@ -81,26 +80,41 @@ def _with_cancelled(root: Value, term: Term, result: Value) -> Value:
     return result
 
 
+@memoized
+def _unmended(value: Value) -> Value:
+    """A copy of it, if a fix would change the value."""
+    builder = builder_of(value)
+    if not is_read_through(value) or not value.node or value.op in EXPONENTIAL - {"Sigmoid"}:
+        return value
+    inputs = tuple(each if value.op == "Sigmoid" else _unmended(each) for each in value.inputs)
+    is_changed = inputs != value.inputs or builder.is_site(value)
+    return builder.repeat(value, inputs) if is_changed else value
+
+
 def _or_as_written(root: Value, result: Value) -> Value:
-    """Where a subtraction leaves only rounding, the model's own is as good, and may be infinite."""
+    """Where the result is in doubt, the model's own is as good, and may be infinite."""
     builder = builder_of(root)
-    naive = builder.cast(builder.repeat(root, root.inputs), result.dtype)
+    naive = builder.cast(builder.repeat(root, [*map(_unmended, root.inputs)]), result.dtype)
     return where(builder.op("IsNaN", result), naive, result)
 
 
 def stable_value(root: Value, term: Term, *, falls_back: bool = False) -> Value:
-    """The term, computed safely in the root's shape."""
-    return evaluator_for(
+    """The term, computed safely in the root's shape. If it `falls_back`, NaN where in doubt."""
+    evaluator = evaluator_for(
         root,
         term,
         has_exact_scales=subtracts_rounded_terms(term),
         keeps_small=is_magnified(root),
         falls_back=falls_back,
-    ).value(_checked(root, term))
+    )
+    result = evaluator.value(term := _checked(root, term))
+    if not falls_back:
+        return result
+    return unless_moved(result, replace(evaluator, is_noisy=True).value(term), is_log=False)
 
 
 def stable_log(root: Value, term: Term, *, falls_back: bool = False) -> Value:
-    """The term's logarithm, computed safely in the root's shape."""
+    """The term's logarithm, likewise."""
     evaluator = evaluator_for(
         root,
         term,
@@ -108,35 +122,30 @@ def stable_log(root: Value, term: Term, *, falls_back: bool = False) -> Value:
         keeps_small=_holds_a_softmax(term) and needs_its_digits_near_zero(root),
         falls_back=falls_back,
     )
-    result = evaluator.log(_checked(root, term))
-    if adds_what_may_underflow(term) and evaluator.builder.has("Where"):
-        # Below every float, the addend that was lost may be the larger, so -inf stays.
-        least = (format_of(result.dtype) or SINGLE).exponents.start - 1
-        return where(result < least * math.log(2), -math.inf, result)
-    return result
+    result = evaluator.log(term := _checked(root, term))
+    if not falls_back:
+        return result
+    return unless_moved(result, replace(evaluator, is_noisy=True).log(term), is_log=True)
 
 
-def _fix(root: Value, term: Term, *, is_logged: bool) -> Fix:
-    falls_back = may_lose_digits(term, is_logged) and builder_of(root).has("Where")
+def _fix(root: Value, term: Term, *, is_logged: bool, sign: int = 1) -> Fix:
+    doubt = doubt_in(term, is_logged)
 
     def build() -> Value:
-        result = (stable_log if is_logged else stable_value)(root, term, falls_back=falls_back)
-        result = _with_cancelled(root, term, result)
-        return _or_as_written(root, result) if falls_back else result
+        result = (stable_log if is_logged else stable_value)(root, term, falls_back=bool(doubt))
+        if not is_logged or root.op in LOGARITHMS:
+            result = _with_cancelled(root, term, result)
+        return _or_as_written(root, result * sign) if doubt else result * sign
 
-    if falls_back:
-        return Fix(build, is_read_through, remark=f"{_PARTIAL} its subtraction can still cancel")
-    if is_logged and adds_what_may_underflow(term):
-        return Fix(build, is_read_through, remark=f"{_PARTIAL} what it adds can still underflow")
-    return Fix(build, is_read_through)
+    return Fix(build, is_read_through, remark=doubt and f"{_PARTIAL} {doubt}")
 
 
 def value_fix(root: Value, term: Term) -> Fix:
     return _fix(root, term, is_logged=False)
 
 
-def log_fix(root: Value, term: Term) -> Fix:
-    return _fix(root, term, is_logged=True)
+def log_fix(root: Value, term: Term, sign: int = 1) -> Fix:
+    return _fix(root, term, is_logged=True, sign=sign)
 
 
 def reach_at(value: Value, term: Term | None = None) -> Reach:

@@ -7,11 +7,13 @@ from onnx_stable._build.builder import builder_of, clip, where
 from onnx_stable._build.forms.elementwise import log1p
 from onnx_stable._graph import ports
 from onnx_stable._graph.dtypes import FLOAT16, is_float
+from onnx_stable._graph.formats import largest
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import COMPARING, EXPONENTIAL, NORMS, PRODUCTS
 from onnx_stable._graph.shapes import softmax_axes
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import downstream, upstream, walk
+from onnx_stable.rewriters.algebra.doubts import doubt_in
 from onnx_stable.rewriters.algebra.evaluation import evaluator_for
 from onnx_stable.rewriters.algebra.masking import (
     are_opposed,
@@ -103,11 +105,13 @@ def log_of_increment(root: Value) -> Fix | None:
         quotient = read(increment) / read(part.inputs[0])
         if divides_out_its_own_error(quotient):  # then the model's own two are the best there is
             quotient = plain(increment) / plain(part.inputs[0])
-        ratio = stable_value(root, quotient)
+        ratio = stable_value(root, quotient, falls_back=bool(doubt_in(quotient, False)))
         first, second, domain = (builder.cast(x, ratio.dtype) for x in (*root.inputs, part))
         apart = without_rounded_masks(root).build() if _masked_log_in(root) else first - second
         near = log1p(ratio) * sign + clip(domain, 0, 0)  # NaN for a negative a
-        return where(abs(ratio) < 0.5, near, builder.cast(apart, ratio.dtype))
+        return where(
+            (ratio > -0.5) & (ratio < largest(ratio.dtype)), near, builder.cast(apart, ratio.dtype)
+        )
 
     return Fix(build, lambda value: value in root.inputs or is_read_through(value))
 

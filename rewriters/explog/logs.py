@@ -33,7 +33,6 @@ from onnx_stable.rewriters.algebra.sites import (
     is_read_through,
     log_fix,
     reach_at,
-    stable_log,
 )
 from onnx_stable.rewriters.algebra.terms import GAUSSIAN, Term, holds_a, power_of_e
 from onnx_stable.rewriters.explog.barriers import barrier_after
@@ -237,7 +236,7 @@ def _fix(site: _Site) -> Fix:
 
     if root.op in LOGARITHMS:
         return replace(log_fix(root, site.term), companions=lambda: _indices_from_logits(root))
-    return Fix(lambda: stable_log(root, site.term) * site.sign, inside)
+    return replace(log_fix(root, site.term, site.sign), inside=inside)
 
 
 def _log_of(is_mine: Callable[[_Site], object]) -> tuple[Finder, ...]:

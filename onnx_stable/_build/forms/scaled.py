@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -30,7 +29,6 @@ from onnx_stable._graph.values import Reference, Value
 # These sizes suit float16, so that a form stays right if the model is converted afterwards.
 ORDINARY_LEVEL = 2.0  # within exp(+-2) nothing is rescaled, so it rounds as the naive graph did
 _SAFE_SCALE = 9.0
-_LEAST_ROUNDINGS = 32  # a sum that is no larger than so many of them has about one digit
 _Binary = Callable[[Value, Value], Value]
 _MASK = 2.0**24  # so large a scale has no fraction left, and a sum of such terms no reliable sign
 
@@ -157,13 +155,13 @@ def add(terms: Sequence[Scaled]) -> Scaled:
     return _combined(maximum, operator.add, terms)
 
 
-def add_unless_cancelled(terms: Sequence[Scaled]) -> Scaled:
-    """NaN where the terms' own rounding is much of their sum."""
+def add_with_noise(terms: Sequence[Scaled]) -> Scaled:
+    """The sum, too large by as much as the terms' own rounding can make it."""
     total = add(terms)
-    mantissa, shift = total.any_part, saturated(total.scale_or_zero())
+    shift = saturated(total.scale_or_zero())
     size = functools.reduce(operator.add, (abs(multiply_out(term, shift)) for term in terms))
-    noise = size * (_LEAST_ROUNDINGS * (format_of(size.dtype) or SINGLE).roundoff)
-    return Scaled(where(abs(mantissa) < noise, math.nan, mantissa), total.scale, tame=True)
+    noise = saturated(size) * (2 * (format_of(size.dtype) or SINGLE).roundoff)
+    return Scaled(total.any_part + noise, total.scale, tame=True)
 
 
 def extreme(op: str, terms: Sequence[Scaled]) -> Scaled:
