@@ -6,6 +6,7 @@ part, the first is no better than the model's own value.
 
 from __future__ import annotations
 
+import enum
 import math
 
 from onnx_stable._analysis.facts import facts
@@ -21,9 +22,17 @@ from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.rounding import KEEPING_ERROR, inexact_sources, is_coarse
 from onnx_stable.rewriters.algebra.terms import Cumulative, MatMul, Plain, Reduced, Term
 
-_ONE_DIGIT = 1 / 16
+_THREE_DIGITS = 1e-3
 _ORDINARY_FACTOR = 1e3
 _PASSING_ON = SELECTING | {"Abs", "Neg"} | (REDUCING - {"ReduceLogSum", "ReduceLogSumExp"})
+
+
+class _Exposure(enum.IntEnum):
+    """What can make much of a small error."""
+
+    NONE = 0
+    HUGE_FACTOR = 1
+    LOG_OR_DIVISION = 2
 
 
 def doubt_in(term: Term, is_logged: bool) -> str:
@@ -32,29 +41,36 @@ def doubt_in(term: Term, is_logged: bool) -> str:
         return ""
     if may_lose_digits(term, is_logged):
         return "its subtraction can still cancel"
-    return "what it reads can still underflow" if _lifts_a_loss(term, is_logged, False) else ""
+    exposed = _exposed(term, _Exposure(2 * is_logged))
+    is_lossy = any(_is_product(value) or _is_of_exponentials(value) for value in exposed)
+    return "what it reads can still underflow" if is_lossy else ""
+
+
+def magnifies_an_unknown_error(term: Term, is_logged: bool) -> bool:
+    """Does it take the logarithm of, or divide by, an unreadable function of a probability?"""
+    exposed = _exposed(term, _Exposure(2 * is_logged))
+    return any(exposed[x] is _Exposure.LOG_OR_DIVISION and _is_of_exponentials(x) for x in exposed)
 
 
 @memoized
-def _lifts_a_loss(term: Term, is_magnified: bool, is_summed: bool) -> bool:
-    """Does a logarithm, a division or a huge factor read a plain tensor that may be all error?
-
-    The weights of a sum are taken as they are: they are often a product, with a mask or a prior.
-    """
+def _exposed(term: Term, outer: _Exposure) -> dict[Value, _Exposure]:
+    """Its plain tensors, but for the weights of a sum: those are often a mask or a whole layer."""
+    found: dict[Value, _Exposure] = {}
     for atom, power in term.factors:
-        is_exposed = is_magnified or power < 0 or bool(reach(term.without(atom)).large)
-        read = atom.value if isinstance(atom, Plain) and is_exposed else None
-        if read and (_is_of_exponentials(read) or (_is_product(read) and not is_summed)):
-            return True
-        is_inner = is_summed or isinstance(atom, Cumulative | MatMul | Reduced)
-        if any(_lifts_a_loss(each, is_exposed, is_inner) for each in atom.operands):
-            return True
-    return False
+        if isinstance(atom, Cumulative | MatMul | Reduced):
+            continue
+        own = _Exposure(2 if power < 0 else max(outer, bool(reach(term.without(atom)).large)))
+        inner = [item for each in atom.operands for item in _exposed(each, own).items()]
+        for value, exposure in [(atom.value, own)] if isinstance(atom, Plain) and own else inner:
+            found[value] = max(exposure, found.get(value, exposure))
+    return found
 
 
+@memoized
 def _is_of_exponentials(value: Value) -> bool:
-    """A logarithm near 0 underflows with what it is taken of."""
-    return any(inexact_sources(value, KEEPING_ERROR | {"Log"}))
+    """And can it come near 0? A logarithm that does so underflows with what it is taken of."""
+    is_clear = facts(value).magnitude().low > 1 / _ORDINARY_FACTOR
+    return not is_clear and any(inexact_sources(value, KEEPING_ERROR | {"Log"}))
 
 
 @memoized
@@ -89,7 +105,7 @@ def with_its_error(held: Value, value: Value) -> Value:
 
 
 def unless_moved(result: Value, noisy: Value, *, is_log: bool) -> Value:
-    """NaN where the noise leaves less than about one digit of the result."""
+    """NaN where the noise leaves less than three digits of the result."""
     moved = abs(saturated(result) - saturated(noisy))
     size = moved if is_log else moved / without_zero(abs(result))
-    return where(size < _ONE_DIGIT, result, math.nan)
+    return where(size < _THREE_DIGITS, result, math.nan)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from onnx_stable._build.builder import builder_of, clip, where
+from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.memo import Unsupported, memoized
 from onnx_stable._graph.operators import EXPONENTIAL, POINTWISE, REDUCING
 from onnx_stable._graph.shapes import shape_of
@@ -15,7 +17,7 @@ from onnx_stable.rewriters.algebra.cancelling import (
     log_needs_exact_scales,
     subtracts_rounded_terms,
 )
-from onnx_stable.rewriters.algebra.doubts import doubt_in, unless_moved
+from onnx_stable.rewriters.algebra.doubts import doubt_in, magnifies_an_unknown_error, unless_moved
 from onnx_stable.rewriters.algebra.evaluation import evaluator_for
 from onnx_stable.rewriters.algebra.reach import Reach, reach, safe_exponent
 from onnx_stable.rewriters.algebra.reading import LOGARITHMS, filled, follows_exponential, read
@@ -24,7 +26,16 @@ from onnx_stable.rewriters.algebra.rounding import (
     is_magnified,
     needs_its_digits_near_zero,
 )
-from onnx_stable.rewriters.algebra.terms import NormalRatio, Plain, Softmax, Term, holds_a, plain
+from onnx_stable.rewriters.algebra.terms import (
+    Carried,
+    Far,
+    NormalRatio,
+    Plain,
+    Softmax,
+    Term,
+    holds_a,
+    plain,
+)
 from onnx_stable.rewriters.rule import Fix
 
 # Nothing is huge without one of these, or without a division by something tiny.
@@ -53,7 +64,7 @@ def _checked(root: Value, term: Term) -> Term:
 @memoized
 def _values_in(term: Term) -> frozenset[Value]:
     own = [value for value, _ in term.exponent]
-    own += [atom.value for atom, _ in term.factors if isinstance(atom, Plain)]
+    own += [atom.value for atom, _ in term.factors if isinstance(atom, Plain | Far | Carried)]
     return frozenset(own).union(*(_values_in(t) for atom, _ in term.factors for t in atom.operands))
 
 
@@ -63,21 +74,34 @@ def _holds_a_softmax(term: Term) -> bool:
     return holds_a(term, Softmax) or any(map(_holds_a_softmax, inner))
 
 
-def _with_cancelled(root: Value, term: Term, result: Value) -> Value:
-    """p / p is 1, but NaN for a p that is NaN."""
+def _cancelled(root: Value, term: Term, is_passed: Callable[[Value], bool]) -> list[Value]:
+    """The exponents behind these operators that the term no longer holds."""
 
-    def in_place(value: Value) -> list[Value]:
-        is_idle = value.op in REDUCING and shape_of(value) == shape_of(value.inputs[0])
-        is_in_place = is_idle or (value.op in POINTWISE and value.op not in EXPONENTIAL | {"Where"})
-        return [*filter(is_read_through, value.inputs)] if is_in_place else []
+    def behind(value: Value) -> list[Value]:
+        is_inner = value.op not in EXPONENTIAL and value not in held and is_passed(value)
+        return [*filter(is_read_through, value.inputs)] if is_inner else []
 
-    if root.inputs[0].op in EXPONENTIAL and len(root.inputs) == 1:
-        return result  # most sites, told at a glance
-    sources = [each for each in walk([root], in_place, _MOST_VISITED) if each.op in EXPONENTIAL]
-    gone = {x for each in sources for x in _values_in(read(each))} - {*_values_in(term), *sources}
-    for x in () if holds_a(term, NormalRatio) else sorted(gone, key=lambda x: x.serial):
-        result += clip(builder_of(x).cast(x, result.dtype), 0, 0)
-    return result
+    if holds_a(term, NormalRatio) or (root.inputs[0].op in EXPONENTIAL and len(root.inputs) == 1):
+        return []  # most sites, told at a glance
+    held = walk(_values_in(term), lambda value: () if value.scope else value.inputs)
+    sources = [each for each in walk([root], behind, _MOST_VISITED) if each.op in EXPONENTIAL]
+    gone = {x for each in sources for x in _values_in(read(each))} - {*held, *sources}
+    return sorted(gone, key=lambda x: x.serial)
+
+
+def _is_in_place(value: Value) -> bool:
+    is_idle = value.op in REDUCING and shape_of(value) == shape_of(value.inputs[0])
+    return is_idle or (value.op in POINTWISE and value.op != "Where")
+
+
+def _with_cancelled(root: Value, term: Term, result: Value, *, falls_back: bool) -> Value:
+    """p / p is 1, but NaN for a p that is NaN. Past a move or a sum, the model tells where."""
+    builder, near = builder_of(root), _cancelled(root, term, _is_in_place)
+    far = [x for x in _cancelled(root, term, lambda _: builder.has("Where")) if x not in near]
+    for x in (*near, *far):
+        zeros = clip(builder.cast(x, result.dtype), 0, 0)
+        result += zeros if x in near else builder.reduce("ReduceSum", zeros, Axes(), False)
+    return or_as_written(root, result) if falls_back or far else result
 
 
 @memoized
@@ -91,7 +115,7 @@ def _unmended(value: Value) -> Value:
     return builder.repeat(value, inputs) if is_changed else value
 
 
-def _or_as_written(root: Value, result: Value) -> Value:
+def or_as_written(root: Value, result: Value) -> Value:
     """Where the result is in doubt, the model's own is as good, and may be infinite."""
     builder = builder_of(root)
     naive = builder.cast(builder.repeat(root, [*map(_unmended, root.inputs)]), result.dtype)
@@ -133,9 +157,14 @@ def _fix(root: Value, term: Term, *, is_logged: bool, sign: int = 1) -> Fix:
 
     def build() -> Value:
         result = (stable_log if is_logged else stable_value)(root, term, falls_back=bool(doubt))
+        if magnifies_an_unknown_error(term, is_logged):
+            raise Unsupported(
+                "it takes the logarithm of, or divides by, a function of a probability that has "
+                "no stable form, where an infinity is better than a wrong number"
+            )
         if not is_logged or root.op in LOGARITHMS:
-            result = _with_cancelled(root, term, result)
-        return _or_as_written(root, result * sign) if doubt else result * sign
+            return _with_cancelled(root, term, result, falls_back=bool(doubt))
+        return or_as_written(root, result * sign) if doubt else result * sign
 
     return Fix(build, is_read_through, remark=doubt and f"{_PARTIAL} {doubt}")
 

@@ -23,7 +23,7 @@ from onnx_stable.rewriters.algebra.masking import (
 )
 from onnx_stable.rewriters.algebra.reading import LOGARITHMS, is_mirrored, log_argument, read
 from onnx_stable.rewriters.algebra.rounding import divides_out_its_own_error, is_coarse
-from onnx_stable.rewriters.algebra.sites import is_read_through, stable_value
+from onnx_stable.rewriters.algebra.sites import is_read_through, or_as_written, stable_value
 from onnx_stable.rewriters.algebra.terms import plain, power_of_e
 from onnx_stable.rewriters.algebra.unmasking import below_peak, unmasked_value
 from onnx_stable.rewriters.rule import Fix, Hold, finds
@@ -105,13 +105,14 @@ def log_of_increment(root: Value) -> Fix | None:
         quotient = read(increment) / read(part.inputs[0])
         if divides_out_its_own_error(quotient):  # then the model's own two are the best there is
             quotient = plain(increment) / plain(part.inputs[0])
-        ratio = stable_value(root, quotient, falls_back=bool(doubt_in(quotient, False)))
+        falls_back = bool(doubt_in(quotient, False))
+        ratio = stable_value(root, quotient, falls_back=falls_back)
         first, second, domain = (builder.cast(x, ratio.dtype) for x in (*root.inputs, part))
         apart = without_rounded_masks(root).build() if _masked_log_in(root) else first - second
         near = log1p(ratio) * sign + clip(domain, 0, 0)  # NaN for a negative a
-        return where(
-            (ratio > -0.5) & (ratio < largest(ratio.dtype)), near, builder.cast(apart, ratio.dtype)
-        )
+        is_near = (ratio > -0.5) & (ratio < largest(ratio.dtype))
+        result = where(is_near, near, builder.cast(apart, ratio.dtype))
+        return or_as_written(root, result + clip(ratio, 0, 0)) if falls_back else result
 
     return Fix(build, lambda value: value in root.inputs or is_read_through(value))
 
