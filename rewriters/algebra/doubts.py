@@ -11,7 +11,7 @@ import math
 
 from onnx_stable._analysis.facts import facts
 from onnx_stable._build.builder import builder_of, minimum, saturated, where, without_zero
-from onnx_stable._build.retyping import widened
+from onnx_stable._build.retyping import unrounded, widened
 from onnx_stable._graph.constants import is_fixed, split_constant
 from onnx_stable._graph.formats import SINGLE, format_of
 from onnx_stable._graph.memo import memoized
@@ -49,7 +49,8 @@ def doubt_in(term: Term, is_logged: bool) -> str:
 def magnifies_an_unknown_error(term: Term, is_logged: bool) -> bool:
     """Does it take the logarithm of, or divide by, an unreadable function of a probability?"""
     exposed = _exposed(term, _Exposure(2 * is_logged))
-    return any(exposed[x] is _Exposure.LOG_OR_DIVISION and _is_of_exponentials(x) for x in exposed)
+    worst = (value for value in exposed if exposed[value] is _Exposure.LOG_OR_DIVISION)
+    return any(_is_of_exponentials(value) and any(inexact_sources(value)) for value in worst)
 
 
 @memoized
@@ -87,7 +88,7 @@ def _is_product(value: Value) -> bool:
 
 
 def _unless_zero(factor: Value) -> Value:
-    size = abs(builder_of(factor).widened(factor))
+    size = abs(builder_of(factor).widened(unrounded(factor)))
     return builder_of(factor).one_where(size > 0, size.dtype)
 
 

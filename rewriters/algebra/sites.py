@@ -7,9 +7,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from onnx_stable._build.builder import builder_of, clip, where
+from onnx_stable._build.retyping import lifted, unrounded, widened
 from onnx_stable._graph.dims import Axes
+from onnx_stable._graph.dtypes import FLOAT16
 from onnx_stable._graph.memo import Unsupported, memoized
-from onnx_stable._graph.operators import EXPONENTIAL, POINTWISE, REDUCING
+from onnx_stable._graph.operators import CHAINED, EXPONENTIAL, POINTWISE, REDUCING
 from onnx_stable._graph.shapes import shape_of
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
@@ -115,11 +117,22 @@ def _unmended(value: Value) -> Value:
     return builder.repeat(value, inputs) if is_changed else value
 
 
+def _is_read_in_float16(value: Value) -> bool:
+    return value.dtype == FLOAT16 and value.op in CHAINED and is_read_through(value)
+
+
+def _unrounded(value: Value) -> Value:
+    return lifted(unrounded(value))
+
+
 def or_as_written(root: Value, result: Value) -> Value:
     """Where the result is in doubt, the model's own is as good, and may be infinite."""
     builder = builder_of(root)
-    naive = builder.cast(builder.repeat(root, [*map(_unmended, root.inputs)]), result.dtype)
-    return where(builder.op("IsNaN", result), naive, result)
+    if root.dtype == FLOAT16:  # the CPU provider kept it in float32, until a Cast came between
+        naive = widened(root, _is_read_in_float16, _unrounded)
+    else:
+        naive = builder.repeat(root, [*map(_unmended, root.inputs)])
+    return where(builder.op("IsNaN", result), builder.cast(naive, result.dtype), result)
 
 
 def stable_value(root: Value, term: Term, *, falls_back: bool = False) -> Value:

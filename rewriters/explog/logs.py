@@ -85,10 +85,12 @@ def _log_of_exponentials(root: Value) -> _Site | None:
 def _only_cancels(site: _Site) -> bool:
     """log(1 - t), with no identity for 1 - t. A t that overflows has no logarithm anyway."""
     total = site.core
-    if not isinstance(total.sole, terms.Sum) or site.term.coefficient * total.coefficient <= 0:
-        return False
-    one = [each for each in total.sole.terms if each.is_constant and each.coefficient > 0]
-    return bool(one) and all(each in one or (-each).is_nonnegative for each in total.sole.terms)
+    sign = total.coefficient * (1 if total is site.term else site.term.coefficient)
+    addends = (
+        [each * sign for each in total.sole.terms] if isinstance(total.sole, terms.Sum) else []
+    )
+    one = [each for each in addends if each.is_constant and each.coefficient > 0]
+    return bool(one) and all(each in one or (-each).is_nonnegative for each in addends)
 
 
 def _indices_from_logits(logarithm: Value) -> dict[Value, Value]:

@@ -16,19 +16,6 @@ def test_a_matrix_product_takes_in_the_quotient_that_it_cancels(source, mode):
     assert_fixed(model, {"x": np.array([[3, -200, 0, -120]], F32), "w": WEIGHTS}, mode)
 
 
-@pytest.mark.parametrize(
-    "addend", [lambda y: y.reduce("ReduceProd"), lambda y: op.Relu(exp(y * -1e22) * y)]
-)
-def test_a_logarithm_stays_infinite_where_an_addend_may_have_underflowed(addend, mode):
-    model = sketch(lambda x, y: log(exp(x) + addend(y)), shape=(2, 3))
-    feeds = {"x": np.array([[-500] * 3, [500] * 3], F32), "y": np.full((2, 3), 1e-20, F32)}
-    result = rewritten(model, mode)
-    (lost, cured), (true_lost, true_cured) = run(result.model, feeds)[0], truth(model, feeds)[0]
-    assert (true_lost > -200).all() and np.isneginf(lost).all()
-    assert is_right(cured, true_cured).all()
-    assert "partial cure" in result.sites[-1].after
-
-
 @pytest.mark.parametrize("choose", [op.Max, lambda a, b: op.Where(WEIGHTS > 0.6, a, b)])
 def test_one_is_taken_from_a_chosen_exponential_without_cancelling(choose, mode):
     model = sketch(lambda x, y: log((e := choose(exp(x), exp(y))) * e - e), shape=ROW)
@@ -112,3 +99,27 @@ def test_a_site_that_can_still_cancel_is_called_partial(mode):
     assert "partial cure" in site(lambda x, y: exp(x) / (exp(x) - sigmoid(y) * 0.5))
     assert "partial" not in site(lambda x, y: log(exp(x) + sigmoid(y) * 0.5))
     assert "partial" not in site(lambda x, y: log(exp(x) - exp(y)))
+
+
+@pytest.mark.parametrize("sign", [1, -3])
+def test_one_less_a_share_is_the_share_of_the_others(sign, mode):
+    def form(x, y):
+        share = softmax(x) / (softmax(x) + exp(y))
+        return log((1 - share if sign > 0 else share - 1) * sign)
+
+    feeds = {"x": WEIGHTS, "y": np.array([[-37, -200, 0, 100]], F32)}
+    assert_fixed(sketch(form, shape=ROW), feeds, mode)
+
+
+def test_a_negative_factor_does_not_hide_that_a_difference_overflows(mode):
+    model = sketch(lambda x, y: log((1 - exp(x) * sigmoid(y)) * -3), shape=ROW)
+    assert_fixed(model, {"x": np.array([[2, 100, 300, 5]], F32), "y": WEIGHTS}, mode)
+
+
+def test_an_inverse_root_of_a_share_near_one_keeps_the_digits_of_its_logarithm(mode):
+    def form(x):
+        tail = 0.5 * (1 + op.Erf(-x))
+        return log((tail / tail.sum()) ** -0.5)
+
+    feeds = {"x": np.array([[6.4, 4.4, 5.9, 7]], F32)}
+    assert_fixed(sketch(form, shape=ROW), feeds, mode, rtol=1e-4, atol=0)

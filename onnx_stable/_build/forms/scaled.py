@@ -29,6 +29,7 @@ from onnx_stable._graph.values import Reference, Value
 # These sizes suit float16, so that a form stays right if the model is converted afterwards.
 ORDINARY_LEVEL = 2.0  # within exp(+-2) nothing is rescaled, so it rounds as the naive graph did
 _SAFE_SCALE = 9.0
+_ROUNDINGS = 2.7  # not a whole number, which could just turn the sign of a sum under a square
 _Binary = Callable[[Value, Value], Value]
 _MASK = 2.0**24  # so large a scale has no fraction left, and a sum of such terms no reliable sign
 
@@ -160,7 +161,7 @@ def add_with_noise(terms: Sequence[Scaled]) -> Scaled:
     total = add(terms)
     shift = saturated(total.scale_or_zero())
     size = functools.reduce(operator.add, (abs(multiply_out(term, shift)) for term in terms))
-    noise = saturated(size) * (2 * (format_of(size.dtype) or SINGLE).roundoff)
+    noise = saturated(size) * (_ROUNDINGS * (format_of(size.dtype) or SINGLE).roundoff)
     return Scaled(total.any_part + noise, total.scale, tame=True)
 
 

@@ -1,0 +1,134 @@
+"""Sites that read, or make, a value that may be all error. None becomes a wrong number."""
+
+import numpy as np
+import pytest
+from harness import assert_fixed, assert_kept, is_right, rewritten, run, runs_of
+from sketch import F16, F32, exp, log, op, sigmoid, sketch, softmax
+from truth import truth
+
+ROW = (1, 4)
+
+
+def row(*values, dtype=F32):
+    return np.array([values], dtype)
+
+
+def assert_right_or_as_it_was(model, feeds, mode, cured):
+    """The original is wrong in the cured places, and not finite in the others that are wrong."""
+    (before,), (true,) = run(model, feeds), truth(model, feeds)
+    assert not is_right(before, true)[cured].any() and not np.isfinite(before[~cured]).all()
+    result = rewritten(model, mode)
+    for (after,) in runs_of(result, feeds, mode):
+        assert is_right(after, true)[cured].all()
+        is_kept = (after == before) | (np.isnan(after) & np.isnan(before))
+        assert (is_right(after, true) | is_kept).all()
+    return result
+
+
+@pytest.mark.parametrize("product", [lambda y: y.reduce("ReduceProd"), lambda y: y * y.T.T])
+def test_an_addend_that_has_underflowed(product, mode):
+    model = sketch(lambda x, y: log(exp(x) + product(y)), shape=(2, 3))
+    feeds = {"x": np.array([[-500] * 3, [500] * 3], F32), "y": np.full((2, 3), 1e-30, F32)}
+    result = assert_right_or_as_it_was(model, feeds, mode, feeds["x"] > 0)
+    assert "partial cure" in result.sites[-1].after
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x, a, b: log(sigmoid(x) * (a * b)),
+        lambda x, a, b: exp(-x) * (a * b) / (exp(-x) * (a * b) + 1),
+    ],
+)
+def test_a_factor_that_has_underflowed(form, mode):
+    tiny = row(1.3e-22, 1e-30, 2, 3)
+    feeds = {"x": row(-200, -300, -200, -300), "a": tiny, "b": tiny}
+    assert_right_or_as_it_was(sketch(form, shape=ROW), feeds, mode, tiny > 1)
+
+
+def test_a_logarithm_that_has_underflowed_as_a_factor(mode):
+    model = sketch(lambda x, y: log((sigmoid(x) * log(0.5 * (1 + op.Erf(y)))) ** 2), shape=ROW)
+    feeds = {"x": row(-200, -200, -200, -300), "y": row(9.944, 9.9, 0.5, -1)}
+    assert_right_or_as_it_was(model, feeds, mode, feeds["y"] < 1)
+
+
+def test_a_factor_of_zero_has_lost_nothing(mode):
+    model = sketch(lambda x, a, b: log(exp(x) + a * b), shape=ROW)
+    feeds = {"x": row(-500, -500, 500, 0), "a": row(0, 3, 0, 1), "b": row(2, 0, 0, 1)}
+    assert_fixed(model, feeds, mode)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x, a, b: log((exp(x) * (a * b)).sum()),
+        lambda x, a, b: log(sigmoid(x) * (a * (b > 0).cast(F32))),
+        lambda x, a, b: log(sigmoid(x) * (a * 0.25)),
+        lambda x, a, b: log(sigmoid(x) * (op.Sin(sigmoid(a)) + 2)),
+        lambda x, a, b: (a * b) * sigmoid(x) * (1 - sigmoid(x)),
+        lambda x, a, b: (exp(x) * op.Tanh(sigmoid(a) * b)).sum() / exp(x).sum(),
+    ],
+)
+def test_everyday_weights_are_computed_once(form, mode):
+    result = rewritten(sketch(form, shape=ROW), mode)
+    assert result.sites and not result.skipped
+    assert all(node.op_type != "IsNaN" for node in result.model.graph.node)
+
+
+@pytest.mark.parametrize("dtype", [F16, F32])
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x, y: log(exp(x) + op.Relu(exp(y * -1e4) * y)),
+        lambda x, y: log(sigmoid(x) / op.Sin(1 - sigmoid(y))),
+    ],
+)
+def test_an_unreadable_function_of_a_probability_is_not_magnified(form, dtype, mode):
+    result = rewritten(sketch(form, dtype, shape=ROW), mode)
+    output = result.model.graph.output[0].name
+    assert output not in [site.output for site in result.sites if site.rule.startswith("log-")]
+    assert any("better than a wrong number" in each.reason for each in result.skipped)
+
+
+def test_differences_that_cancel_only_in_their_sum(mode):
+    model = sketch(lambda x, y: exp(x) / (1 - (softmax(y) + softmax(y) * 3)).sum(), shape=ROW)
+    feeds = {"x": row(-200, 100, 0, 1), "y": row(0, 0, -40, -50) + row(1e-3, 0, 0, 0)}
+    (before,), (after,) = run(model, feeds), run(rewritten(model, mode).model, feeds)
+    np.testing.assert_array_equal(after, before)
+
+
+def test_a_total_near_one_has_no_complement_to_keep(mode):
+    model = sketch(lambda x, y: log(1 - softmax(x) / softmax(y).sum()), shape=ROW)
+    feeds = {"x": row(-34.1, -4.7, 32.3, 0), "y": row(0.48652, 0.475945, 0.258274, -1e4)}
+    (true,), (before,) = truth(model, feeds), run(model, feeds)
+    (after,) = run(rewritten(model, mode).model, feeds)
+    assert (is_right(after, true) | (after == before) | ~np.isfinite(after)).all()
+
+
+def test_the_value_that_is_kept_is_not_fed_by_another_site(mode):
+    model = sketch(lambda z, y: log(exp(z) * ((1 - op.Erf(y)) * 1) - exp(-z)), shape=ROW)
+    feeds = {"z": row(-5.9e-9, 1e-8, -2e-8, 0), "y": row(-1.1e-7, -1.2e-7, -2e-7, -3e-7)}
+    (before,), (after,) = run(model, feeds), run(rewritten(model, mode).model, feeds)
+    assert np.isfinite(before).all()
+    np.testing.assert_array_equal(after, before)
+
+
+def test_a_float16_value_that_is_kept_stays_in_float32(mode):
+    def form(y):
+        least = op.Expand(exp(y - y.max()).reduce("ReduceMin"), [1, 4])
+        weighted = least * (least / least) ** 3
+        return weighted / weighted.sum()
+
+    feeds = {"y": row(14.8, -10.7, 1, 3, dtype=F16)}
+    assert_kept(sketch(form, F16, shape=ROW), feeds, mode)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda x, y: op.Where(y > 0, exp(x), exp(y)), lambda x, y: exp(x).sum() * exp(y)]
+)
+def test_a_factor_that_cancels_past_a_choice_or_a_sum_leaves_its_nan(make, mode):
+    model = sketch(lambda x, y: (p := make(x, y)) / p, shape=ROW)
+    result = rewritten(model, mode)
+    feeds = {"x": row(np.nan, 1, 2, 3), "y": row(1, 1, -1, 2)}
+    np.testing.assert_array_equal(run(result.model, feeds)[0], run(model, feeds)[0])
+    assert_fixed(model, feeds | {"x": row(100, 1, 2, 3)}, mode)
