@@ -20,7 +20,15 @@ from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import may_lose_digits
 from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.rounding import KEEPING_ERROR, inexact_sources, is_coarse
-from onnx_stable.rewriters.algebra.terms import Cumulative, MatMul, Plain, Reduced, Term
+from onnx_stable.rewriters.algebra.terms import (
+    Cumulative,
+    Logistic,
+    MatMul,
+    Plain,
+    Reduced,
+    Softmax,
+    Term,
+)
 
 _THREE_DIGITS = 1e-3
 _ORDINARY_FACTOR = 1e3
@@ -37,7 +45,7 @@ class _Exposure(enum.IntEnum):
 
 def doubt_in(term: Term, is_logged: bool) -> str:
     """Why the site needs the model's own value beside it, if it does."""
-    if not builder_of(term).has("Where"):
+    if isinstance(term.sole, Logistic | Softmax) or not builder_of(term).has("Where"):
         return ""
     if may_lose_digits(term, is_logged):
         return "its subtraction can still cancel"

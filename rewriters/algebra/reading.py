@@ -382,12 +382,14 @@ def _differ_by_a_move(a: Value, b: Value) -> bool:
     return any(all(x is y or _differ_by_a_move(x, y) for x, y in each) for each in pairs)
 
 
-def _without_constants(total: Value) -> Term | None:
-    """y, for 1 - (1 - y), whose inner difference would read as an atom that hides the y."""
+def _undone(total: Value) -> Term | None:
+    """1 - (1 - y) and (1 - y) + y, whose inner difference would read as an atom that hides y."""
     if not any(x.op in ("Add", "Sub") and split_constant(x) for x in total.inputs):
         return None
-    for constant, parts, _ in sums(multiple(total))[1:] if split_constant(total) else ():
-        if not constant and len(parts) == 1 and not parts[0][1].moves:
+    for constant, parts, _ in sums(multiple(total))[1:]:
+        if constant and not parts:
+            return Term(total.graph, constant)
+        if not constant and len(parts) == 1 and not parts[0][1].moves and split_constant(total):
             return read(parts[0][1].core) * parts[0][0]
     return None
 
@@ -396,7 +398,7 @@ def _without_constants(total: Value) -> Term | None:
 def _sum(value: Value) -> Term | None:
     if value.op == "Sub" and is_mirrored(value):
         return None
-    if (own := _without_constants(value)) is not None:
+    if (own := _undone(value)) is not None:
         return _if_exponential(own, own)
     terms = [_settled(each) for each in value.inputs]
     if any(term.is_constant and term.coefficient for term in terms) and all(map(_is_flat, terms)):

@@ -123,3 +123,9 @@ def test_an_inverse_root_of_a_share_near_one_keeps_the_digits_of_its_logarithm(m
 
     feeds = {"x": np.array([[6.4, 4.4, 5.9, 7]], F32)}
     assert_fixed(sketch(form, shape=ROW), feeds, mode, rtol=1e-4, atol=0)
+
+
+def test_a_probability_that_is_added_to_its_complement_is_left_to_cancel(mode):
+    model = sketch(lambda x: log((1 - (p := softmax(x) * softmax(x))) + p), shape=ROW)
+    feeds = {"x": WEIGHTS}
+    assert (run(rewritten(model, mode).model, feeds)[0] == run(model, feeds)[0]).all()
