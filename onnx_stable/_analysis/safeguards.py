@@ -147,6 +147,14 @@ def _only_serves_near_zero(quotient: Value) -> bool:
     return False
 
 
+def _is_fitted_log1p(quotient: Value) -> bool:
+    """e / (1 + e * r(e)), for e = exp(-abs(x)) and a rational r."""
+    e, rest = quotient.inputs[0], _offset(quotient.inputs[1], 1)
+    if not (e.op == "Exp" and rest and rest.op == "Mul" and e in rest.inputs):
+        return False
+    return facts(e).high <= 1 and any(each.op == "Div" for each in _upstream(rest, _ARITHMETIC))
+
+
 def _is_corrected_difference(value: Value) -> bool:
     """exp(x) - 1, with a series in its place near 0, or plus a Newton step from log(exp(x))."""
     power = _offset(value, -1)
@@ -280,7 +288,7 @@ def _only_measures(logarithm: Value) -> bool:
 _TESTS: dict[str, tuple[Callable[[Value], bool], ...]] = {
     **dict.fromkeys(MULTIPLYING, (_has_a_fallback,)),
     **dict.fromkeys(("MatMul", "Gemm"), (_size_decides_a_branch,)),
-    "Div": (_only_serves_near_zero,),
+    "Div": (_only_serves_near_zero, _is_fitted_log1p),
     "Mul": (_has_safeguarded_factor,),
     "Add": (
         _reads_back_rounding,

@@ -19,6 +19,7 @@ from onnx_stable._graph.operators import MULTIPLYING, REDUCING, SELECTING
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import may_lose_digits
 from onnx_stable.rewriters.algebra.reach import reach
+from onnx_stable.rewriters.algebra.reading import is_read_through
 from onnx_stable.rewriters.algebra.rounding import KEEPING_ERROR, inexact_sources, is_coarse
 from onnx_stable.rewriters.algebra.terms import (
     Cumulative,
@@ -35,44 +36,45 @@ _ORDINARY_FACTOR = 1e3
 _PASSING_ON = SELECTING | {"Abs", "Neg"} | (REDUCING - {"ReduceLogSum", "ReduceLogSumExp"})
 
 
-class _Exposure(enum.IntEnum):
-    """What can make much of a small error."""
-
+class _Loss(enum.IntEnum):
     NONE = 0
-    HUGE_FACTOR = 1
-    LOG_OR_DIVISION = 2
+    KNOWN = 1  # in its size, so that it can be added
+    UNKNOWN = 2
 
 
 def doubt_in(term: Term, is_logged: bool) -> str:
     """Why the site needs the model's own value beside it, if it does."""
-    if isinstance(term.sole, Logistic | Softmax) or not builder_of(term).has("Where"):
+    if not builder_of(term).has("Where"):
         return ""
     if may_lose_digits(term, is_logged):
         return "its subtraction can still cancel"
-    exposed = _exposed(term, _Exposure(2 * is_logged))
-    is_lossy = any(_is_product(value) or _is_of_exponentials(value) for value in exposed)
-    return "what it reads can still underflow" if is_lossy else ""
+    return "what it reads can still underflow" if _loss(term, is_logged, False) else ""
 
 
 def magnifies_an_unknown_error(term: Term, is_logged: bool) -> bool:
     """Does it take the logarithm of, or divide by, an unreadable function of a probability?"""
-    exposed = _exposed(term, _Exposure(2 * is_logged))
-    worst = (value for value in exposed if exposed[value] is _Exposure.LOG_OR_DIVISION)
-    return any(_is_of_exponentials(value) and any(inexact_sources(value)) for value in worst)
+    return _loss(term, is_logged, False) is _Loss.UNKNOWN
 
 
 @memoized
-def _exposed(term: Term, outer: _Exposure) -> dict[Value, _Exposure]:
-    """Its plain tensors, but for the weights of a sum: those are often a mask or a whole layer."""
-    found: dict[Value, _Exposure] = {}
+def _loss(term: Term, is_magnified: bool, is_lifted: bool) -> _Loss:
+    """In the plain tensors that a logarithm or a division magnifies, or a huge factor lifts.
+
+    The weights of a sum are taken as they are: they are often a mask or a whole layer.
+    """
+    found = [_Loss.NONE]
     for atom, power in term.factors:
-        if isinstance(atom, Cumulative | MatMul | Reduced):
+        if isinstance(atom, Cumulative | Logistic | MatMul | Reduced | Softmax):
             continue
-        own = _Exposure(2 if power < 0 else max(outer, bool(reach(term.without(atom)).large)))
-        inner = [item for each in atom.operands for item in _exposed(each, own).items()]
-        for value, exposure in [(atom.value, own)] if isinstance(atom, Plain) and own else inner:
-            found[value] = max(exposure, found.get(value, exposure))
-    return found
+        magnifies = is_magnified or power < 0
+        lifts = magnifies or is_lifted or bool(reach(term.without(atom)).large)
+        found += (_loss(each, magnifies, lifts) for each in atom.operands)
+        if isinstance(atom, Plain) and lifts and _is_of_exponentials(atom.value):
+            is_unknown = magnifies and any(inexact_sources(atom.value))
+            found.append(_Loss.UNKNOWN if is_unknown else _Loss.KNOWN)
+        elif isinstance(atom, Plain) and lifts and _is_product(atom.value):
+            found.append(_Loss.KNOWN)
+    return max(found)
 
 
 @memoized
@@ -85,7 +87,7 @@ def _is_of_exponentials(value: Value) -> bool:
 @memoized
 def _is_product(value: Value) -> bool:
     """Of factors that can take each other out of range, perhaps moved or summed since."""
-    if value.scope is None or is_fixed(value):
+    if value.scope is None or is_fixed(value) or is_read_through(value):
         return False
     if value.op in ("Mul", "Div") and (split := split_constant(value)):
         is_ordinary = 1 / _ORDINARY_FACTOR < abs(split[0]) < _ORDINARY_FACTOR

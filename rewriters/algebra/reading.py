@@ -134,6 +134,13 @@ def read(value: Value) -> Term:
     return plain(value)
 
 
+def is_read_through(value: Value) -> bool:
+    """Is the value part of an exponential term, rather than one of its plain inputs?"""
+    return follows_exponential(value) and (
+        value.op in ("Log", "Tanh", "Erf") or read(value) != plain(value)
+    )
+
+
 def filled(term: Term, like: Value) -> Term:
     """The term, broadcast to the shape of the value that it was read from."""
     if shape_source(like) in _shape_sources(term):  # the usual case needs no shape inference

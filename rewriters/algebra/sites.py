@@ -22,8 +22,15 @@ from onnx_stable.rewriters.algebra.cancelling import (
 from onnx_stable.rewriters.algebra.doubts import doubt_in, magnifies_an_unknown_error, unless_moved
 from onnx_stable.rewriters.algebra.evaluation import evaluator_for
 from onnx_stable.rewriters.algebra.reach import Reach, reach, safe_exponent
-from onnx_stable.rewriters.algebra.reading import LOGARITHMS, filled, follows_exponential, read
+from onnx_stable.rewriters.algebra.reading import (
+    LOGARITHMS,
+    filled,
+    follows_exponential,
+    is_read_through,
+    read,
+)
 from onnx_stable.rewriters.algebra.rounding import (
+    KEEPING_ERROR,
     divides_out_its_own_error,
     is_magnified,
     needs_its_digits_near_zero,
@@ -36,7 +43,6 @@ from onnx_stable.rewriters.algebra.terms import (
     Softmax,
     Term,
     holds_a,
-    plain,
 )
 from onnx_stable.rewriters.rule import Fix
 
@@ -45,13 +51,6 @@ GROWING = ("Exp", "Expm1", "Cosh", "Sinh", "Pow")
 DIVIDING = ("Div", "Reciprocal", "Pow")
 _MOST_VISITED = 32
 _PARTIAL = ", rearranged to keep its range; a partial cure, as"
-
-
-def is_read_through(value: Value) -> bool:
-    """Is the value part of an exponential term, rather than one of its plain inputs?"""
-    return follows_exponential(value) and (
-        value.op in ("Log", "Tanh", "Erf") or read(value) != plain(value)
-    )
 
 
 def _checked(root: Value, term: Term) -> Term:
@@ -85,9 +84,10 @@ def _cancelled(root: Value, term: Term, is_passed: Callable[[Value], bool]) -> l
 
     if holds_a(term, NormalRatio) or (root.inputs[0].op in EXPONENTIAL and len(root.inputs) == 1):
         return []  # most sites, told at a glance
-    held = walk(_values_in(term), lambda value: () if value.scope else value.inputs)
+    held = {*walk(_values_in(term), lambda value: () if value.scope else value.inputs)}
     sources = [each for each in walk([root], behind, _MOST_VISITED) if each.op in EXPONENTIAL]
-    gone = {x for each in sources for x in _values_in(read(each))} - {*held, *sources}
+    read_from = {x for each in sources for x in _values_in(read(each))} - held
+    gone = {x.inputs[0] if x in sources else x for x in read_from} - held  # as of Erf and Tanh
     return sorted(gone, key=lambda x: x.serial)
 
 
@@ -106,11 +106,17 @@ def _with_cancelled(root: Value, term: Term, result: Value, *, falls_back: bool)
     return or_as_written(root, result) if falls_back or far else result
 
 
+def _is_of_the_formula(value: Value) -> bool:
+    """It is read through, or lies between a probability and one of the term's plain tensors."""
+    return is_read_through(value) or (follows_exponential(value) and value.op in KEEPING_ERROR)
+
+
 @memoized
 def _unmended(value: Value) -> Value:
     """A copy of it, if a fix would change the value."""
     builder = builder_of(value)
-    if not is_read_through(value) or not value.node or value.op in EXPONENTIAL - {"Sigmoid"}:
+    is_origin = not value.node or value.node.bodies or value.op in EXPONENTIAL - {"Sigmoid"}
+    if is_origin or not _is_of_the_formula(value):
         return value
     inputs = tuple(each if value.op == "Sigmoid" else _unmended(each) for each in value.inputs)
     is_changed = inputs != value.inputs or builder.is_site(value)
@@ -118,7 +124,7 @@ def _unmended(value: Value) -> Value:
 
 
 def _is_read_in_float16(value: Value) -> bool:
-    return value.dtype == FLOAT16 and value.op in CHAINED and is_read_through(value)
+    return value.dtype == FLOAT16 and value.op in CHAINED and _is_of_the_formula(value)
 
 
 def _unrounded(value: Value) -> Value:

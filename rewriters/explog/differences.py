@@ -21,9 +21,15 @@ from onnx_stable.rewriters.algebra.masking import (
     mask_of,
     masks_of_operands,
 )
-from onnx_stable.rewriters.algebra.reading import LOGARITHMS, is_mirrored, log_argument, read
+from onnx_stable.rewriters.algebra.reading import (
+    LOGARITHMS,
+    is_mirrored,
+    is_read_through,
+    log_argument,
+    read,
+)
 from onnx_stable.rewriters.algebra.rounding import divides_out_its_own_error, is_coarse
-from onnx_stable.rewriters.algebra.sites import is_read_through, or_as_written, stable_value
+from onnx_stable.rewriters.algebra.sites import or_as_written, stable_value
 from onnx_stable.rewriters.algebra.terms import plain, power_of_e
 from onnx_stable.rewriters.algebra.unmasking import below_peak, unmasked_value
 from onnx_stable.rewriters.rule import Fix, Hold, finds

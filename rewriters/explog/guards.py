@@ -9,9 +9,14 @@ from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dtypes import FLOAT64, is_float
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.identities import complement
-from onnx_stable.rewriters.algebra.reading import follows_exponential, log_argument, read
+from onnx_stable.rewriters.algebra.reading import (
+    follows_exponential,
+    is_read_through,
+    log_argument,
+    read,
+)
 from onnx_stable.rewriters.algebra.rounding import is_coarse
-from onnx_stable.rewriters.algebra.sites import is_read_through, log_fix, stable_value, value_fix
+from onnx_stable.rewriters.algebra.sites import log_fix, stable_value, value_fix
 from onnx_stable.rewriters.algebra.terms import Logistic, Sum, Term, plain
 from onnx_stable.rewriters.explog.differences import log_of_increment
 from onnx_stable.rewriters.explog.ratios import is_logarithm

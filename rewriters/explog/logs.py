@@ -24,16 +24,12 @@ from onnx_stable.rewriters.algebra.reading import (
     LOGARITHMS,
     exp_of,
     follows_exponential,
+    is_read_through,
     log_argument,
     read,
 )
 from onnx_stable.rewriters.algebra.reshaping import through_unit_axes
-from onnx_stable.rewriters.algebra.sites import (
-    GROWING,
-    is_read_through,
-    log_fix,
-    reach_at,
-)
+from onnx_stable.rewriters.algebra.sites import GROWING, log_fix, reach_at
 from onnx_stable.rewriters.algebra.terms import GAUSSIAN, Term, holds_a, power_of_e
 from onnx_stable.rewriters.explog.barriers import barrier_after
 from onnx_stable.rewriters.explog.differences import (

@@ -12,9 +12,14 @@ from onnx_stable._graph.dtypes import BOOL, is_float
 from onnx_stable._graph.operators import COMPARING, EXPONENTIAL, POINTWISE, REDUCING, SELECTING
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
-from onnx_stable.rewriters.algebra.reading import LOGARITHMS, follows_exponential, read
+from onnx_stable.rewriters.algebra.reading import (
+    LOGARITHMS,
+    follows_exponential,
+    is_read_through,
+    read,
+)
 from onnx_stable.rewriters.algebra.rounding import is_coarse
-from onnx_stable.rewriters.algebra.sites import is_read_through, value_fix
+from onnx_stable.rewriters.algebra.sites import value_fix
 from onnx_stable.rewriters.explog.logs import is_log_site
 from onnx_stable.rewriters.explog.ratios import value_site
 from onnx_stable.rewriters.rule import Example, Fix, Rule, finds

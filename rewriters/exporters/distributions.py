@@ -18,8 +18,8 @@ from onnx_stable._graph.shapes import keeps_dims, reduction_axes, shape_of
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.identities import complement
 from onnx_stable.rewriters.algebra.reach import Degree, reach
-from onnx_stable.rewriters.algebra.reading import follows_exponential, read
-from onnx_stable.rewriters.algebra.sites import is_read_through, stable_log
+from onnx_stable.rewriters.algebra.reading import follows_exponential, is_read_through, read
+from onnx_stable.rewriters.algebra.sites import stable_log
 from onnx_stable.rewriters.algebra.terms import Softmax, power_of_e
 from onnx_stable.rewriters.patterns import Call, X, Y, Z, replaces
 from onnx_stable.rewriters.rule import Example, Fix, Rule, finds, one_of

@@ -13,8 +13,13 @@ from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dtypes import is_float
 from onnx_stable._graph.operators import LEFTOVERS
 from onnx_stable._graph.values import Value
-from onnx_stable.rewriters.algebra.reading import INVERSE_GRADIENTS, log_argument, read
-from onnx_stable.rewriters.algebra.sites import is_read_through, reach_at, stable_log, stable_value
+from onnx_stable.rewriters.algebra.reading import (
+    INVERSE_GRADIENTS,
+    is_read_through,
+    log_argument,
+    read,
+)
+from onnx_stable.rewriters.algebra.sites import reach_at, stable_log, stable_value
 from onnx_stable.rewriters.algebra.terms import plain
 from onnx_stable.rewriters.rule import Example, Fix, Rule, finds, one_of
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from harness import assert_fixed, assert_kept, is_right, rewritten, run
-from sketch import F32, exp, log, op, sigmoid, sketch, softmax
+from sketch import F16, F32, exp, log, op, sigmoid, sketch, softmax
 from truth import truth
 
 WEIGHTS = np.array([[1.5, 0.9, 0.56, 0.52]], F32)
@@ -129,3 +129,17 @@ def test_a_probability_that_is_added_to_its_complement_is_left_to_cancel(mode):
     model = sketch(lambda x: log((1 - (p := softmax(x) * softmax(x))) + p), shape=ROW)
     feeds = {"x": WEIGHTS}
     assert (run(rewritten(model, mode).model, feeds)[0] == run(model, feeds)[0]).all()
+
+
+def test_the_only_weighted_share_has_a_logarithm_of_exactly_zero(mode):
+    model = sketch(lambda x, z: log((t := (exp(z) + 1e-3) * softmax(x)) / t.sum()), shape=(50, 2))
+    x, z = np.random.default_rng(0).normal(size=(2, 50, 2)).astype(F32)
+    feeds = {"x": x + np.array([0, -1e4], F32), "z": z}
+    assert (run(rewritten(model, mode).model, feeds)[0][:, 0] == 0).all()
+
+
+def test_a_new_form_is_not_taken_apart_for_the_sake_of_its_reader():
+    def form(x, z):
+        return op.Sum(*[(exp(z - z.max()) * log(1 + exp(x))) ** -0.5] * 3)
+
+    assert [site.rule for site in rewritten(sketch(form, F16, shape=ROW)).sites] == ["softplus"]

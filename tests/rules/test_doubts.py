@@ -132,3 +132,25 @@ def test_a_factor_that_cancels_past_a_choice_or_a_sum_leaves_its_nan(make, mode)
     feeds = {"x": row(np.nan, 1, 2, 3), "y": row(1, 1, -1, 2)}
     np.testing.assert_array_equal(run(result.model, feeds)[0], run(model, feeds)[0])
     assert_fixed(model, feeds | {"x": row(100, 1, 2, 3)}, mode)
+
+
+def test_a_normal_probability_that_cancels_leaves_its_nan(mode):
+    model = sketch(lambda x, w: (p := 0.5 * (1 + op.Erf(x))) * w / p, shape=ROW)
+    feeds = {"x": row(np.nan, 1, -9, 3), "w": row(1, 2, 3, 4)}
+    (after,) = run(rewritten(model, mode).model, feeds)
+    np.testing.assert_array_equal(after, row(np.nan, 2, 3, 4))
+
+
+def test_a_quotient_that_is_mended_is_no_product_in_doubt(mode):
+    model = sketch(lambda x: log(softmax(x) * (softmax(x) / softmax(x)).sum()), shape=ROW)
+    assert_fixed(model, {"x": row(0, -300, 1, 2)}, mode)
+
+
+def test_the_value_that_is_kept_is_not_fed_through_a_plain_tensor_either(mode):
+    def form(x):
+        terms = exp(-x) * (log(softmax(x)) - log(softmax(x)) + exp(x - x.max()))
+        return terms / terms.sum()
+
+    model, feeds = sketch(form, shape=ROW), {"x": row(-60, 62, -61, 59)}
+    (after,), (true,) = run(rewritten(model, mode).model, feeds), truth(model, feeds)
+    assert (is_right(after, true) | np.isnan(after)).all()
