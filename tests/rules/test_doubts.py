@@ -154,3 +154,8 @@ def test_the_value_that_is_kept_is_not_fed_through_a_plain_tensor_either(mode):
     model, feeds = sketch(form, shape=ROW), {"x": row(-60, 62, -61, 59)}
     (after,), (true,) = run(rewritten(model, mode).model, feeds), truth(model, feeds)
     assert (is_right(after, true) | np.isnan(after)).all()
+
+
+def test_a_product_that_was_subnormal_on_its_way(mode):
+    model = sketch(lambda x: log(x.reduce("ReduceProd")), shape=ROW)
+    assert_fixed(model, {"x": row(1.7e-3, 5.15e-42, 5.8e13, 2)}, mode)

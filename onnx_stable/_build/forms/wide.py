@@ -1,6 +1,6 @@
 """Products, powers and determinants of plain tensors, as scaled values.
 
-Each is the runtime's own result while that is a normal number, so only lost values change.
+Each is the runtime's own result while that is sound, so only lost values change.
 """
 
 from __future__ import annotations
@@ -11,11 +11,12 @@ from onnx_stable._build.builder import builder_of, floor, log, minimum, where, w
 from onnx_stable._build.forms.scaled import Scaled
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import FLOAT64
-from onnx_stable._graph.formats import largest
+from onnx_stable._graph.formats import SINGLE, format_of, largest
 from onnx_stable._graph.shapes import keeps_dims, reduction_axes
 from onnx_stable._graph.values import Value
 
 OPERATORS = frozenset(["Det", "Pow", "ReduceProd"])
+_FEWEST_ROUNDINGS = 16
 _LARGEST_LIFT = 4.0  # of an entry, as a logarithm
 
 
@@ -39,6 +40,12 @@ def scaled_result(value: Value, x: Value) -> Scaled:
     is_lost = abs(abs(naive) - without_zero(abs(naive))) > 0
     if value.op == "Det":  # a row of zeros can make the others too large
         is_lost &= abs(rescaled) < largest(dtype)
+    elif value.op == "ReduceProd":  # a normal result may have been subnormal on its way
+        sizes = builder.reduce(
+            "ReduceSum", abs(log(abs(x))), reduction_axes(value), keeps_dims(value)
+        )
+        noise = (sizes + _FEWEST_ROUNDINGS) * (8 * (format_of(dtype) or SINGLE).roundoff)
+        is_lost = builder.op("Or", is_lost, abs(log(abs(naive)) - scale) > noise)
     return Scaled(where(is_lost, rescaled, naive), where(is_lost, scale, 0))
 
 
