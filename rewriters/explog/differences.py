@@ -15,6 +15,7 @@ from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import downstream, upstream, walk
 from onnx_stable.rewriters.algebra.doubts import doubt_in
 from onnx_stable.rewriters.algebra.evaluation import evaluator_for
+from onnx_stable.rewriters.algebra.fallbacks import or_as_written
 from onnx_stable.rewriters.algebra.masking import (
     are_opposed,
     follows_logarithm,
@@ -29,7 +30,7 @@ from onnx_stable.rewriters.algebra.reading import (
     read,
 )
 from onnx_stable.rewriters.algebra.rounding import divides_out_its_own_error, is_coarse
-from onnx_stable.rewriters.algebra.sites import or_as_written, stable_value
+from onnx_stable.rewriters.algebra.sites import stable_value
 from onnx_stable.rewriters.algebra.terms import plain, power_of_e
 from onnx_stable.rewriters.algebra.unmasking import below_peak, unmasked_value
 from onnx_stable.rewriters.rule import Fix, Hold, finds
