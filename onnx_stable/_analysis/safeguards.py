@@ -7,6 +7,7 @@ a value.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Container, Iterable, Iterator
 
 from onnx_stable._analysis.facts import facts
@@ -18,11 +19,11 @@ from onnx_stable._analysis.idioms import (
     without_casts,
 )
 from onnx_stable._graph import ports
-from onnx_stable._graph.constants import split_constant, uniform
+from onnx_stable._graph.constants import split_constant, stored, uniform
 from onnx_stable._graph.dtypes import FLOAT16, is_float
 from onnx_stable._graph.formats import largest
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import CASTING, COMPARING, MULTIPLYING, RESHAPING
+from onnx_stable._graph.operators import CASTING, COMPARING, DOMAIN, MULTIPLYING, RESHAPING
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
 
@@ -238,17 +239,31 @@ def _has_a_fallback(value: Value) -> bool:
 
 @memoized
 def _is_last_resort(value: Value) -> bool:
-    """It is used only where another way of computing a result gives NaN."""
+    """It is used only where another way of computing a result has given up."""
 
     def takes_it_for_nan(choice: Value) -> bool:
         test, _, usual = choice.inputs
-        return test.op == "IsNaN" and (
-            without_casts(test.inputs[0]) is without_casts(usual) is not value
-        )
+        is_tested = test.op == "IsNaN" and without_casts(test.inputs[0]) is without_casts(usual)
+        return is_tested and without_casts(usual) is not value and _gives_up_with_nan(usual)
 
     readers = [*readers_of(value)] if value.scope and value not in value.scope.outputs else []
     return bool(readers) and all(
         (each.op == "Where" and takes_it_for_nan(each)) or _is_last_resort(each) for each in readers
+    )
+
+
+def _is_nan(value: Value) -> bool:
+    array = stored(value) if value.tensor is not None and not value.tensor.dims else None
+    return array is not None and math.isnan(array)
+
+
+def _gives_up_with_nan(result: Value) -> bool:
+    """It chooses a NaN, or adds a 0 that only carries one. Missing data has neither."""
+    return any(
+        each.op.startswith(f"{DOMAIN}::")
+        or (each.op == "Where" and _is_nan(each.inputs[2]))
+        or (each.op in _LIMITING and facts(each).size == 0)
+        for each in _upstream(result, CASTING | {"Add", "Mul", "Neg", "ReduceSum"})
     )
 
 

@@ -159,3 +159,10 @@ def test_the_value_that_is_kept_is_not_fed_through_a_plain_tensor_either(mode):
 def test_a_product_that_was_subnormal_on_its_way(mode):
     model = sketch(lambda x: log(x.reduce("ReduceProd")), shape=ROW)
     assert_fixed(model, {"x": row(1.7e-3, 5.15e-42, 5.8e13, 2)}, mode)
+
+
+def test_what_fills_in_for_a_missing_value_is_still_mended(mode):
+    model = sketch(lambda x, a: op.Where(op.IsNaN(a), log(sigmoid(x)) * 2, a), shape=ROW)
+    feeds = {"x": row(-200, -30, 0, 1), "a": row(np.nan, np.nan, 1, 2)}
+    (after,) = run(rewritten(model, mode).model, feeds)
+    np.testing.assert_allclose(after, row(-400, -60, 1, 2), rtol=1e-6)
