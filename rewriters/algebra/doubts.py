@@ -10,6 +10,7 @@ import enum
 import math
 
 from onnx_stable._analysis.facts import facts
+from onnx_stable._analysis.idioms import without_moves
 from onnx_stable._build.builder import builder_of, minimum, saturated, where, without_zero
 from onnx_stable._build.retyping import unrounded, widened
 from onnx_stable._graph.constants import is_fixed, split_constant
@@ -17,20 +18,28 @@ from onnx_stable._graph.formats import SINGLE, format_of
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import MULTIPLYING, REDUCING, SELECTING
 from onnx_stable._graph.values import Value
-from onnx_stable.rewriters.algebra.cancelling import may_lose_digits
+from onnx_stable.rewriters.algebra.cancelling import may_lose_digits, share_of
 from onnx_stable.rewriters.algebra.reach import reach
-from onnx_stable.rewriters.algebra.reading import is_read_through
+from onnx_stable.rewriters.algebra.reading import is_read_through, log_argument
 from onnx_stable.rewriters.algebra.rounding import KEEPING_ERROR, inexact_sources, is_coarse
 from onnx_stable.rewriters.algebra.terms import (
     Cumulative,
+    Difference,
     Logistic,
     MatMul,
+    Moved,
+    Normal,
     Plain,
     Reduced,
     Softmax,
+    SoftmaxRest,
     Term,
 )
 
+UNKNOWN_ERROR = (
+    "the logarithm of, or divides by, a function of a probability that has no stable form, where "
+    "an infinity is better than a wrong number"
+)
 _THREE_DIGITS = 1e-3
 _ORDINARY_FACTOR = 1e3
 _PASSING_ON = SELECTING | {"Abs", "Neg"} | (REDUCING - {"ReduceLogSum", "ReduceLogSumExp"})
@@ -65,6 +74,7 @@ def _loss(term: Term, is_magnified: bool, is_lifted: bool) -> _Loss:
     found = [_Loss.NONE]
     for atom, power in term.factors:
         if isinstance(atom, Cumulative | Logistic | MatMul | Reduced | Softmax):
+            found += (_loss(_plain_divisors(each), False, False) for each in atom.operands)
             continue
         magnifies = is_magnified or power < 0
         lifts = magnifies or is_lifted or bool(reach(term.without(atom)).large)
@@ -75,6 +85,15 @@ def _loss(term: Term, is_magnified: bool, is_lifted: bool) -> _Loss:
         elif isinstance(atom, Plain) and lifts and _is_product(atom.value):
             found.append(_Loss.KNOWN)
     return max(found)
+
+
+def _plain_divisors(term: Term) -> Term:
+    """Those that are made of exponentials, also where the term has been moved about."""
+    while isinstance(term.sole, Moved) and len(term.sole.terms) == 1:
+        term = term.sole.terms[0]
+    divisors = [(atom, power) for atom, power in term.factors if power < 0]
+    found = [(a, n) for a, n in divisors if isinstance(a, Plain) and _is_of_exponentials(a.value)]
+    return Term(term.graph, factors=tuple(found))
 
 
 @memoized
@@ -97,6 +116,17 @@ def _is_product(value: Value) -> bool:
     return value.op in _PASSING_ON and _is_product(value.inputs[0])
 
 
+def _is_rough_near_zero(value: Value) -> bool:
+    """Is it a logarithm that, even once mended, is only right to a rounding of 1?"""
+    term = log_argument(without_moves(value))
+    if term is None or isinstance(term.sole, Softmax) or share_of(term):
+        return False
+    return term.coefficient != 1 or not all(
+        power > 0 and isinstance(atom, Logistic | Normal | SoftmaxRest | Difference)
+        for atom, power in term.factors
+    )
+
+
 def _unless_zero(factor: Value) -> Value:
     size = abs(builder_of(factor).widened(unrounded(factor)))
     return builder_of(factor).one_where(size > 0, size.dtype)
@@ -106,7 +136,7 @@ def with_its_error(held: Value, value: Value) -> Value:
     """A plain tensor as the site holds it, moved by what the model may have lost of it."""
     form = format_of(held.dtype) or SINGLE
     if _is_of_exponentials(value):
-        is_rough = any(map(is_coarse, inexact_sources(value)))
+        is_rough = any(map(is_coarse, inexact_sources(value))) or _is_rough_near_zero(value)
         return saturated(held) + (2 * form.roundoff if is_rough else form.smallest_normal)
     if not _is_product(value):
         return held

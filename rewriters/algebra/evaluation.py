@@ -196,7 +196,10 @@ class Evaluator:
             case Softmax(_, axes, by_hand):
                 return reductions.softmax(self.logits(atom), axes, by_hand=by_hand)
             case Difference(first, second) if first.is_constant:
-                return -elementwise.expm1(self.log(second))
+                return 0 - elementwise.expm1(self.log(second))  # 1 - 1 is 0, and not -0
+            case Difference(first, second) if second.is_constant:
+                gap = elementwise.expm1(self.log(first))
+                return 0 - (-gap) if self.keeps_small else gap  # a divisor's 0 has a sign
             case Moved(move, terms):
                 return move.apply([self.value(term) for term in terms])
             case Choice(condition, (a, b)):

@@ -28,16 +28,19 @@ from onnx_stable.rewriters.algebra.terms import (
     Plain,
     Term,
     holds_a,
+    selects,
 )
 
 _MOST_VISITED = 32
 
 
 @memoized
-def _values_in(term: Term) -> frozenset[Value]:
+def _values_in(term: Term, is_whole: bool = False) -> frozenset[Value]:
+    """If `is_whole`, only those of which no element can be passed over."""
     own = [value for value, _ in term.exponent]
     own += [atom.value for atom, _ in term.factors if isinstance(atom, Plain | Far | Carried)]
-    return frozenset(own).union(*(_values_in(t) for atom, _ in term.factors for t in atom.operands))
+    atoms = (atom for atom, _ in term.factors if not (is_whole and selects(atom)))
+    return frozenset(own).union(*(_values_in(t, is_whole) for atom in atoms for t in atom.operands))
 
 
 def _cancelled(root: Value, term: Term, is_passed: Callable[[Value], bool]) -> list[Value]:
@@ -49,7 +52,8 @@ def _cancelled(root: Value, term: Term, is_passed: Callable[[Value], bool]) -> l
 
     if holds_a(term, NormalRatio) or (root.inputs[0].op in EXPONENTIAL and len(root.inputs) == 1):
         return []  # most sites, told at a glance
-    held = {*walk(_values_in(term), lambda value: () if value.scope else value.inputs)}
+    kept = _values_in(term, is_passed is _is_in_place)
+    held = {*walk(kept, lambda value: () if value.scope else value.inputs)}
     sources = [each for each in walk([root], behind, _MOST_VISITED) if each.op in EXPONENTIAL]
     read_from = {x for each in sources for x in _values_in(read(each))} - held
     gone = {x.inputs[0] if x in sources else x for x in read_from} - held  # as of Erf and Tanh

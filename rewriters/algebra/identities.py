@@ -127,7 +127,8 @@ def _named_pair(a: Term, b: Term) -> Term | None:
     from_one = a.is_constant and b.is_exponential and b.is_nonnegative and not reach(b).large
     if (from_one and _has_digits_near_one(b)) or (_has_exact_log(a) and _has_exact_log(b)):
         # exp(a) - exp(b) and exp(b) - exp(a) share one atom, so that they can cancel.
-        if _order(a) > _order(b):
+        # The order is the model's, which decides the sign of a 0, and so of a pole.
+        if graph.memo[_named_pair].setdefault(frozenset((a, b)), a) != a:
             size, a, b = -size, b, a
         return common * Difference.term(graph, a, b) * size
     return None
@@ -351,7 +352,9 @@ def _absorb_pair(term: Term, atom: Atom, a: Term, b: Term, step: float) -> Term 
     """exp a / (exp a + exp b) is a sigmoid, and (exp a - exp b) / (exp a + exp b) a tanh."""
     for other, power in term.factors:
         if isinstance(other, Difference) and {*other.operands} == {a, b} and power * step <= -1:
-            tanh = -Hyperbolic.term(term.graph, (other.second / other.first) ** 0.5)
+            growth = other.first / other.second
+            sign = math.copysign(1, growth.exponent[-1][1])
+            tanh = Hyperbolic.term(term.graph, growth ** (sign / 2)) * sign
             return term * (tanh * atom.as_term() / other.as_term()) ** -step
     for own, rival in sorted([(a, b), (b, a)], key=lambda pair: pair[0].is_constant):
         if _holds(term, own, -step) and (own.exponent or step < 0):

@@ -17,11 +17,13 @@ from onnx_stable._build.forms import (
 )
 from onnx_stable._build.forms.scaled import Scaled, add_all
 from onnx_stable._build.fused import has_fused_ops
+from onnx_stable._graph.formats import SINGLE, format_of
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import (
     cancels_rounded_scales,
     divides,
+    divides_by_its_own_part,
     raised_share,
     share_of,
 )
@@ -52,11 +54,14 @@ from onnx_stable.rewriters.algebra.terms import (
     Sum,
     Term,
     is_nonnegative,
+    selects,
 )
 from onnx_stable.rewriters.algebra.unmasking import unmasked
 
 if TYPE_CHECKING:
     from onnx_stable.rewriters.algebra.evaluation import Evaluator
+
+_ROUNDINGS = 4.5  # a logarithm of a mantissa holds nothing smaller
 
 
 @memoized
@@ -117,7 +122,17 @@ def _log_of_product(evaluator: Evaluator, term: Term) -> Value:
     if scale and len(addends) > 1 and cancels_rounded_scales(term):
         scale = exponents.unless_cancelled(scale, addends)
     whole = Scaled(parts.mantissa, scale)
-    return scaled.logarithm(whole, signed=not rest.is_nonnegative, divided=divides(rest)) + offset
+    result = scaled.logarithm(whole, signed=not rest.is_nonnegative, divided=divides(rest)) + offset
+    if parts.mantissa and _can_be_exactly_one(term) and builder.has("Where"):
+        noise = _ROUNDINGS * (format_of(result.dtype) or SINGLE).roundoff
+        return where(abs(result) < noise, 0, result)
+    return result
+
+
+def _can_be_exactly_one(term: Term) -> bool:
+    """As the model has p / max(p), whose two sides are now rounded apart. A share is not."""
+    totals = (a for a, n in term.factors if n < 0 and isinstance(a, Reduced | Sum))
+    return all(map(selects, totals)) and divides_by_its_own_part(term)
 
 
 def _log_of_power(evaluator: Evaluator, term: Term) -> Value | None:

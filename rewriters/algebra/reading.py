@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from onnx_stable._analysis.facts import length_along
 from onnx_stable._analysis.idioms import clip_limits, without_casts
@@ -53,6 +53,7 @@ from onnx_stable.rewriters.algebra.terms import (
     Magnitude,
     Moved,
     Normal,
+    Plain,
     Reduced,
     Softmax,
     Softplus,
@@ -328,7 +329,15 @@ def _product(value: Value) -> Term | None:
         return a * b if scaled_tanh and any(x.op in _ODD for x in value.inputs) else None
     if b.is_constant and value.inputs[0].op in _ODD:
         return a / b
-    return _if_exponential(a * b if value.op == "Mul" else a / b, a, b)
+    b = b if value.op == "Mul" else b**-1
+    return _if_exponential(math.prod(_cancelled_weights(a, b), start=a * b), a, b)
+
+
+def _cancelled_weights(a: Term, b: Term) -> Iterator[Term]:
+    """w / w, for each plain w that their product loses. A mask makes it 0 / 0, which is not 1."""
+    for atom, power in a.factors:
+        if isinstance(atom, Plain) and b.power_of(atom) == -power and not is_fixed(atom.value):
+            yield Magnitude.term(a.graph, Group.term(a.graph, atom.as_term()) / atom.as_term())
 
 
 def _constant_base(power: Value) -> float | None:

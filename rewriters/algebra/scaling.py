@@ -190,7 +190,8 @@ def _scaled_atom(evaluator: Evaluator, atom: Atom) -> Scaled:
         case Difference(first, second):
             a, b = evaluator.log(first), evaluator.log(second)
             larger = saturated(maximum(a, b))
-            return Scaled(elementwise.expm1(a - larger) - elementwise.expm1(b - larger), larger)
+            gap = elementwise.expm1(a - larger) + (0 - elementwise.expm1(b - larger))  # never -0
+            return Scaled(gap, larger)
         case LogisticGap(first, second):
             return _logistic_gap(evaluator.exponent(first), evaluator.exponent(second))
         case Extreme(op, terms):

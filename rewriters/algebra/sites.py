@@ -5,6 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from onnx_stable._analysis.idioms import without_casts
+from onnx_stable._build.forms.elementwise import log1p_near_zero
+from onnx_stable._graph.constants import split_constant
 from onnx_stable._graph.memo import Unsupported, memoized
 from onnx_stable._graph.operators import EXPONENTIAL
 from onnx_stable._graph.values import Value
@@ -12,7 +15,12 @@ from onnx_stable.rewriters.algebra.cancelling import (
     log_needs_exact_scales,
     subtracts_rounded_terms,
 )
-from onnx_stable.rewriters.algebra.doubts import doubt_in, magnifies_an_unknown_error, unless_moved
+from onnx_stable.rewriters.algebra.doubts import (
+    UNKNOWN_ERROR,
+    doubt_in,
+    magnifies_an_unknown_error,
+    unless_moved,
+)
 from onnx_stable.rewriters.algebra.evaluation import evaluator_for
 from onnx_stable.rewriters.algebra.fallbacks import or_as_written, with_cancelled
 from onnx_stable.rewriters.algebra.reach import Reach, reach, safe_exponent
@@ -30,6 +38,7 @@ from onnx_stable.rewriters.algebra.rounding import (
 )
 from onnx_stable.rewriters.algebra.terms import (
     Softmax,
+    Sum,
     Term,
     holds_a,
 )
@@ -71,6 +80,20 @@ def stable_value(root: Value, term: Term, *, falls_back: bool = False) -> Value:
     return unless_moved(result, replace(evaluator, is_noisy=True).value(term), is_log=False)
 
 
+def _added_to_one(root: Value, term: Term) -> Term | None:
+    """t, for a log(1 + t) that is read as a sum of complements, which hides a small t."""
+    if root.op not in ("Log", "Log1p") or not isinstance(term.sole, Sum):
+        return None
+    x, sign = without_casts(root.inputs[0]), 1
+    if root.op == "Log":
+        split = split_constant(x) if x.op in ("Add", "Sub") else None
+        if not split or split[0] != 1 or (x.op == "Sub" and x.inputs[0] is split[1]):
+            return None
+        x, sign = split[1], 1 if x.op == "Add" else -1
+    has_no_one = term.is_nonnegative and not any(each.is_constant for each in term.sole.terms)
+    return read(x) * sign if has_no_one else None
+
+
 def stable_log(root: Value, term: Term, *, falls_back: bool = False) -> Value:
     """The term's logarithm, likewise."""
     evaluator = evaluator_for(
@@ -81,6 +104,8 @@ def stable_log(root: Value, term: Term, *, falls_back: bool = False) -> Value:
         falls_back=falls_back,
     )
     result = evaluator.log(term := _checked(root, term))
+    if not falls_back and (small := _added_to_one(root, term)):
+        return log1p_near_zero(evaluator.value(small), result)
     if not falls_back:
         return result
     return unless_moved(result, replace(evaluator, is_noisy=True).log(term), is_log=True)
@@ -92,10 +117,7 @@ def _fix(root: Value, term: Term, *, is_logged: bool, sign: int = 1) -> Fix:
     def build() -> Value:
         result = (stable_log if is_logged else stable_value)(root, term, falls_back=bool(doubt))
         if magnifies_an_unknown_error(term, is_logged):
-            raise Unsupported(
-                "it takes the logarithm of, or divides by, a function of a probability that has "
-                "no stable form, where an infinity is better than a wrong number"
-            )
+            raise Unsupported(f"it takes {UNKNOWN_ERROR}")
         if not is_logged or root.op in LOGARITHMS:
             return with_cancelled(root, term, result, falls_back=bool(doubt))
         return or_as_written(root, result * sign) if doubt else result * sign

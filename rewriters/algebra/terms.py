@@ -367,6 +367,12 @@ def holds_a(term: Term, *kinds: type[Atom]) -> bool:
     return any(isinstance(atom, kinds) for atom, _ in term.factors)
 
 
+def selects(atom: Atom) -> bool:
+    """Is each of its elements just one element of an operand?"""
+    is_extreme = isinstance(atom, Reduced) and atom.op in ("ReduceMax", "ReduceMin")
+    return is_extreme or isinstance(atom, Choice | Moved)
+
+
 def plain(value: Value) -> Term:
     return Plain.term(value.graph, value)
 

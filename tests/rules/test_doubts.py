@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from harness import assert_fixed, assert_kept, is_right, rewritten, run, runs_of
-from sketch import F16, F32, exp, log, op, sigmoid, sketch, softmax
+from sketch import F16, F32, F64, exp, log, op, sigmoid, sketch, softmax
 from truth import truth
 
 ROW = (1, 4)
@@ -166,3 +166,69 @@ def test_what_fills_in_for_a_missing_value_is_still_mended(mode):
     feeds = {"x": row(-200, -30, 0, 1), "a": row(np.nan, np.nan, 1, 2)}
     (after,) = run(rewritten(model, mode).model, feeds)
     np.testing.assert_allclose(after, row(-400, -60, 1, 2), rtol=1e-6)
+
+
+def test_a_logarithm_near_zero_is_in_doubt_as_a_factor(mode):
+    def form(x, y):
+        total = sigmoid(x) + exp(y)
+        return log(total * log(total))
+
+    feeds = {"x": row(30, 40, 0, 0), "y": row(-18, -25, 200, 300)}
+    assert_right_or_as_it_was(sketch(form, shape=ROW), feeds, mode, feeds["y"] > 0)
+
+
+def test_an_unreadable_divisor_inside_a_product_is_left_alone(mode):
+    model = sketch(lambda x: log((d := op.Min(exp(x) * -3, 1)) @ (exp(x) / d).T), shape=(3, 3))
+    assert any("better than a wrong number" in x.reason for x in rewritten(model, mode).skipped)
+
+
+def test_a_logarithm_stays_beside_one_that_cannot_be_mended(mode):
+    model = sketch(lambda x, y: log(exp(x) * 2 + op.Sin(sigmoid(y))) - log(exp(x)), F16, shape=ROW)
+    result = rewritten(model, mode)
+    assert result.skipped and not result.sites
+
+
+@pytest.mark.parametrize("dtype", [F16, F32])
+def test_a_mask_over_itself_is_not_one(dtype, mode):
+    model = sketch(lambda x, w: (t := exp(x) * w) / t, dtype, shape=ROW)
+    feeds = {"x": row(200, 1, 2, -200, dtype=dtype), "w": row(3, 0, np.nan, -2, dtype=dtype)}
+    for (after,) in runs_of(rewritten(model, mode), feeds, mode):
+        np.testing.assert_array_equal(after, row(1, np.nan, np.nan, 1))
+
+
+def test_a_nan_that_cancels_is_kept_though_a_minimum_passes_it_over(mode):
+    model = sketch(lambda x: log(((p := sigmoid(x)) - p) + p.reduce("ReduceMin")), shape=ROW)
+    (after,) = run(rewritten(model, mode).model, {"x": row(-200, 1, np.nan, 2)})
+    assert np.isnan(after[0, 2])
+
+
+@pytest.mark.parametrize(
+    "choose", [lambda p: p.reduce("ReduceMin"), lambda p: op.Gather(p, [0], axis=1)]
+)
+@pytest.mark.parametrize("make", [sigmoid, softmax])
+def test_a_probability_over_itself_has_a_logarithm_of_exactly_zero(make, choose, mode):
+    model = sketch(lambda x: log((p := make(x)) / choose(p)), shape=(200, 4))
+    x = np.sort(np.random.default_rng(0).normal(0, 3, (200, 4)).astype(F32))
+    for (after,) in runs_of(rewritten(model, mode), {"x": x}, mode):
+        assert not after[:, 0].any()
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+@pytest.mark.parametrize("log1m", [lambda t: log(1 - t), lambda t: log(-t + 1)])
+def test_one_less_a_product_of_probabilities_keeps_both_tails(log1m, dtype, mode):
+    model = sketch(lambda x, y: log1m(sigmoid(x) * sigmoid(y)), dtype, shape=ROW)
+    feeds = {"x": row(-20, 200, 0.3, -np.inf, dtype=dtype), "y": row(-25, 300, 2, 1, dtype=dtype)}
+    for (after,) in runs_of(rewritten(model, mode), feeds, mode):
+        np.testing.assert_allclose(after, truth(model, feeds)[0].astype(float), rtol=2e-6)
+
+
+@pytest.mark.parametrize(
+    "gap",
+    [lambda x: exp(x) - 1, lambda x: 1 - exp(x), lambda x: exp(-x) - 1, lambda x: 1 - exp(-x)],
+)
+@pytest.mark.parametrize("above", [sigmoid, op.Abs])
+def test_a_pole_keeps_its_sign(above, gap, mode):
+    model = sketch(lambda x, y: above(y) / gap(x), shape=ROW)
+    feeds = {"x": row(0, -0.0, 1, 2), "y": row(1, 2, 3, 4)}
+    for (after,) in runs_of(rewritten(model, mode), feeds, mode):
+        np.testing.assert_array_equal(after[0, :2], np.inf)

@@ -6,7 +6,6 @@ lack float64, so neither is used.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from onnx_stable._build.builder import (
@@ -113,6 +112,13 @@ def log1p(x: Value) -> Value:
     return fused("Log1p", plain_log1p, x)[0]
 
 
+def log1p_near_zero(x: Value, elsewhere: Value) -> Value:
+    """For a form of log(1 + x) that is only right to a rounding of 1."""
+    if _has_series(x):
+        return near_zero(x, _LOG1P_EDGE, log1p_series, elsewhere)
+    return where(abs(x) < 0.5, log1p(x), elsewhere)
+
+
 def _expm1_series(x: Value) -> Value:
     """From that of x / expm1(x)."""
     square = x * x
@@ -150,10 +156,8 @@ def log1mexp(x: Value) -> Value:
     rest = -expm1(x)
     if has_fused_ops(x):  # one logarithm, and then what rounding its argument dropped
         result = log(rest) + ((1 - rest) - exp(x))
-    elif _has_series(x):
-        result = near_zero(-exp(x), _LOG1P_EDGE, log1p_series, log(rest))
     else:
-        result = where(x > -math.log(2), log(rest), log1p(-exp(x)))
+        result = log1p_near_zero(-exp(x), log(rest))
     return labelled("Log1mExp", result, x)
 
 
