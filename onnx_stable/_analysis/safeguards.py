@@ -24,7 +24,7 @@ from onnx_stable._graph.dtypes import FLOAT16, is_float
 from onnx_stable._graph.formats import largest
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import CASTING, COMPARING, DOMAIN, MULTIPLYING, RESHAPING
-from onnx_stable._graph.values import Value
+from onnx_stable._graph.values import Context, Value
 from onnx_stable._graph.walks import walk
 
 _MOST_VISITED = 48
@@ -247,9 +247,15 @@ def _is_last_resort(value: Value) -> bool:
         return is_tested and without_casts(usual) is not value and _gives_up_with_nan(usual)
 
     readers = [*readers_of(value)] if value.scope and value not in value.scope.outputs else []
+    readers = [each for each in readers if each in _needed(value.graph)]
     return bool(readers) and all(
         (each.op == "Where" and takes_it_for_nan(each)) or _is_last_resort(each) for each in readers
     )
+
+
+@memoized
+def _needed(graph: Context) -> set[Value]:
+    return {value.same for value in graph.live}
 
 
 def _is_nan(value: Value) -> bool:

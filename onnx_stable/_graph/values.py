@@ -59,6 +59,11 @@ class Context:
         """The nodes that need each value as the file names it, in a subgraph or themselves."""
         return {}
 
+    @property
+    def live(self) -> set[Value]:
+        """The values that an output needs."""
+        return set()
+
 
 class Value:
     """One tensor. Arithmetic on values plans new nodes and leaves the model as it is."""

@@ -19,6 +19,7 @@ from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import MULTIPLYING, REDUCING, SELECTING
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import may_lose_digits, share_of
+from onnx_stable.rewriters.algebra.masking import passes_over_a_guard
 from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.reading import is_read_through, log_argument
 from onnx_stable.rewriters.algebra.rounding import KEEPING_ERROR, inexact_sources, is_coarse
@@ -53,8 +54,8 @@ class _Loss(enum.IntEnum):
 
 def doubt_in(term: Term, is_logged: bool) -> str:
     """Why the site needs the model's own value beside it, if it does."""
-    if not builder_of(term).has("Where"):
-        return ""
+    if passes_over_a_guard(term):
+        return "its largest or least element can be lost among vast exponents"
     if may_lose_digits(term, is_logged):
         return "its subtraction can still cancel"
     return "what it reads can still underflow" if _loss(term, is_logged, False) else ""

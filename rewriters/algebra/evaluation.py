@@ -47,6 +47,7 @@ from onnx_stable.rewriters.algebra.terms import (
     Sum,
     Term,
     is_nonnegative,
+    selects,
 )
 from onnx_stable.rewriters.algebra.unmasking import below_peak, is_nan_if_all_masked, unmasked
 
@@ -131,6 +132,14 @@ class Evaluator:
         # The guard's NaN stays out of the sum: beside a lost term, the others are rightly 0.
         doubts = (clip(x, 0, 0) for x, weight in (guarded / bare).exponent if weight > 0)
         return sum(doubts, result)
+
+    def unless_skipped(self, result: Value, total: Reduced, elements: Value) -> Value:
+        """NaN if a maximum or a minimum has passed over one, for a site that can fall back."""
+        if not (self.falls_back and selects(total)):
+            return result
+        return result + self.builder.reduce(
+            "ReduceSum", clip(elements, 0, 0), total.axes, total.keep
+        )
 
     @memoized
     def value(self, term: Term) -> Value:

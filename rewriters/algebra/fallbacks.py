@@ -68,7 +68,7 @@ def _is_in_place(value: Value) -> bool:
 def with_cancelled(root: Value, term: Term, result: Value, *, falls_back: bool) -> Value:
     """p / p is 1, but NaN for a p that is NaN. Past a move or a sum, the model tells where."""
     builder, near = builder_of(root), _cancelled(root, term, _is_in_place)
-    far = [x for x in _cancelled(root, term, lambda _: builder.has("Where")) if x not in near]
+    far = [x for x in _cancelled(root, term, lambda _: True) if x not in near]
     for x in (*near, *far):
         zeros = clip(builder.cast(x, result.dtype), 0, 0)
         result += zeros if x in near else builder.reduce("ReduceSum", zeros, Axes(), False)

@@ -17,7 +17,6 @@ from onnx_stable._build.forms import (
 )
 from onnx_stable._build.forms.scaled import Scaled, add_all
 from onnx_stable._build.fused import has_fused_ops
-from onnx_stable._graph.formats import SINGLE, format_of
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import (
@@ -60,8 +59,6 @@ from onnx_stable.rewriters.algebra.unmasking import unmasked
 
 if TYPE_CHECKING:
     from onnx_stable.rewriters.algebra.evaluation import Evaluator
-
-_ROUNDINGS = 4.5  # a logarithm of a mantissa holds nothing smaller
 
 
 @memoized
@@ -123,10 +120,8 @@ def _log_of_product(evaluator: Evaluator, term: Term) -> Value:
         scale = exponents.unless_cancelled(scale, addends)
     whole = Scaled(parts.mantissa, scale)
     result = scaled.logarithm(whole, signed=not rest.is_nonnegative, divided=divides(rest)) + offset
-    if parts.mantissa and _can_be_exactly_one(term) and builder.has("Where"):
-        noise = _ROUNDINGS * (format_of(result.dtype) or SINGLE).roundoff
-        return where(abs(result) < noise, 0, result)
-    return result
+    is_noise_at_one = parts.mantissa and _can_be_exactly_one(term)
+    return scaled.without_rounding_of_one(result) if is_noise_at_one else result
 
 
 def _can_be_exactly_one(term: Term) -> bool:
@@ -252,7 +247,8 @@ def _log_of_reduction(evaluator: Evaluator, atom: Reduced) -> Value | None:
     if atom.op == "ReduceSum":
         return reductions.log_sum_exp(evaluator.log(inner), axes, keep)
     op = "ReduceSum" if atom.op == "ReduceProd" else atom.op
-    return builder.reduce(op, evaluator.log(inner), axes, keep, as_written=True)
+    result = builder.reduce(op, evaluator.log(inner), axes, keep, as_written=True)
+    return evaluator.unless_skipped(result, atom, evaluator.log(inner))
 
 
 def _weighted_sum(evaluator: Evaluator, atom: Atom | None) -> list[Value] | None:

@@ -18,7 +18,11 @@ from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import CASTING, MOVING, REDUCING, SELECTING, family
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra import terms
-from onnx_stable.rewriters.algebra.cancelling import count_of_roundings, opposes_its_operands
+from onnx_stable.rewriters.algebra.cancelling import (
+    cancels_rounded_scales,
+    count_of_roundings,
+    opposes_its_operands,
+)
 from onnx_stable.rewriters.algebra.reading import (
     LOGARITHMS,
     follows_exponential,
@@ -211,6 +215,27 @@ def cancels_a_mask(term: Term) -> bool:
     if mask.is_rounded or mask.is_logged or mask.origin is Origin.MIXED:
         return True
     return count_of_roundings(term) > 1 and (mask.is_likely or _is_separable(term))
+
+
+@memoized
+def _is_guarded(term: Term) -> bool:
+    """May its form give up with NaN, where vast scales cancel?"""
+    atoms = [atom for atom, _ in term.factors]
+    return (
+        cancels_rounded_scales(term)
+        or any(isinstance(atom, terms.MatMul) and may_cancel_in(atom) for atom in atoms)
+        or any(_is_guarded(each) for atom in atoms for each in atom.operands)
+    )
+
+
+@memoized
+def passes_over_a_guard(term: Term) -> bool:
+    """A runtime's ReduceMax and ReduceMin skip a NaN, and would give the next in line."""
+    return any(
+        (isinstance(atom, terms.Reduced) and terms.selects(atom) and _is_guarded(atom.inner))
+        or any(map(passes_over_a_guard, atom.operands))
+        for atom, _ in term.factors
+    )
 
 
 def may_cancel_in(product: terms.MatMul) -> bool:

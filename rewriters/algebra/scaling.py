@@ -23,7 +23,7 @@ from onnx_stable._build.forms import (
 from onnx_stable._build.forms.scaled import ORDINARY_LEVEL, Scaled, add_all
 from onnx_stable._build.twins import state_twin
 from onnx_stable._graph.dims import Axes
-from onnx_stable._graph.dtypes import BOOL, FLOAT64
+from onnx_stable._graph.dtypes import FLOAT64
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.ports import state_sources
 from onnx_stable._graph.values import Value
@@ -161,9 +161,7 @@ def _scaled_atom(evaluator: Evaluator, atom: Atom) -> Scaled:
     parts = functools.partial(scaled_term, evaluator)
     match atom:
         case Plain(value):
-            if value.op == "Cast" and value.inputs[0].dtype == BOOL and builder.has("Where"):
-                return Scaled(None, where(value.inputs[0], evaluator.constant(0), -math.inf))
-            return Scaled(evaluator.factor(value), None)
+            return scaled.of_mask(value, evaluator.dtype) or Scaled(evaluator.factor(value), None)
         case Far(value):
             return wide.scaled_result(value, evaluator.factor(value.inputs[0]))
         case Carried():
@@ -199,7 +197,9 @@ def _scaled_atom(evaluator: Evaluator, atom: Atom) -> Scaled:
         case Reduced("ReduceMax" | "ReduceMin", Term(coefficient=1, factors=(), exponent=(_,))):
             pass  # its logarithm is exact
         case Reduced(op, inner, axes, keep) if op != "ReduceProd":
-            return scaled.total(parts(inner), axes, keep, op)
+            total = scaled.total(parts(inner), axes, keep, op)
+            mantissa = evaluator.unless_skipped(total.any_part, atom, scaled.level(parts(inner)))
+            return replace(total, mantissa=mantissa)
         case Reduced("ReduceProd", inner, axes, keep) if not inner.is_nonnegative:
             factors = parts(inner)
             sign = builder.op("Sign", _spread(factors)[0])

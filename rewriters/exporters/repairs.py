@@ -27,11 +27,9 @@ from onnx_stable.rewriters.rule import Example, Fix, Rule, finds
     leaves="Relu(x)",
     mends_loading=True,
 )
-@finds("Softplus")
-def softplus_in_float64(root: Value) -> Fix | None:
-    if root.dtype != FLOAT64:
-        return None
-    return Fix(lambda: elementwise.softplus(root.inputs[0]))
+@replaces(When(Call("Softplus", X), lambda value: value.dtype == FLOAT64))
+def softplus_in_float64(x: Value) -> Value:
+    return elementwise.softplus(x)
 
 
 def _log_sum_exp(root: Value, dtype: int) -> Value:

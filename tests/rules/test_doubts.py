@@ -232,3 +232,26 @@ def test_a_pole_keeps_its_sign(above, gap, mode):
     feeds = {"x": row(0, -0.0, 1, 2), "y": row(1, 2, 3, 4)}
     for (after,) in runs_of(rewritten(model, mode), feeds, mode):
         np.testing.assert_array_equal(after[0, :2], np.inf)
+
+
+@pytest.mark.parametrize("op_name", ["ReduceMax", "ReduceMin"])
+def test_an_extreme_does_not_pass_over_an_element_that_is_lost(op_name, mode):
+    def form(x, y):
+        product = exp(x * -0.5) @ exp(y * 1.5)
+        return log(product + product.reduce(op_name))
+
+    model = sketch(form, shape=(2, 2))
+    x = np.array([[-3e30, 0], [-100, -200]], F32)
+    y = np.array([[0, -1e30], [-200, 1]], F32)
+    feeds = {"x": x, "y": y}
+    cured = np.array([[False, False], [True, True]])
+    (true,) = truth(model, feeds)
+    for (after,) in runs_of(rewritten(model, mode), feeds, mode):
+        assert is_right(after, true)[cured].all()
+        assert (is_right(after, true) | ~np.isfinite(after)).all()
+
+
+@pytest.mark.parametrize("opset", [7, 8])
+def test_without_a_where_a_site_in_doubt_is_left_alone(opset):
+    result = rewritten(sketch(lambda x, a, b: log(exp(x) + a * b), opset=opset, shape=ROW))
+    assert not result.sites and "export at a newer opset" in result.skipped[0].reason

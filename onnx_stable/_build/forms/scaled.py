@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from onnx_stable._build.builder import (
 from onnx_stable._build.forms.elementwise import rounding_of_sum
 from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dims import Axes
+from onnx_stable._graph.dtypes import BOOL
 from onnx_stable._graph.formats import SINGLE, format_of
 from onnx_stable._graph.values import Reference, Value
 
@@ -54,6 +56,14 @@ class Scaled:
 
     def scale_or_zero(self) -> Value:
         return self.scale or builder_of(self.any_part).constant(0, self.any_part.dtype)
+
+
+def of_mask(value: Value, dtype: int) -> Scaled | None:
+    """Booleans that were cast need no mantissa."""
+    builder = builder_of(value)
+    if value.op != "Cast" or value.inputs[0].dtype != BOOL or not builder.has("Where"):
+        return None
+    return Scaled(None, where(value.inputs[0], builder.constant(0, dtype), -math.inf))
 
 
 def add_all(*values: Value | None) -> Value | None:
@@ -143,6 +153,12 @@ def logarithm(x: Scaled, *, signed: bool, divided: bool = False) -> Value:
         return x.any_part
     size = log(without_idle_sign(x, divided=divided) if signed else x.mantissa)
     return x.scale + size if x.scale else size
+
+
+def without_rounding_of_one(size: Value) -> Value:
+    """The logarithm of a mantissa, with 0 for what is only the rounding of its few steps."""
+    noise = 8.5 * (format_of(size.dtype) or SINGLE).roundoff
+    return where(abs(size) < noise, 0, size) if builder_of(size).has("Where") else size
 
 
 def _combined(pick: _Binary, combine: _Binary, terms: Sequence[Scaled]) -> Scaled:
