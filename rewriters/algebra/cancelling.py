@@ -14,18 +14,22 @@ from onnx_stable.rewriters.algebra.terms import (
     Atom,
     Choice,
     Cumulative,
+    Difference,
     Extent,
     Extreme,
     Group,
     Logistic,
+    LogisticGap,
     Magnitude,
     MatMul,
     Moved,
+    NormalGap,
     Reduced,
     Softmax,
     Sum,
     Term,
     holds_a,
+    selects,
 )
 
 _KEEPING_SCALES = (Choice, Cumulative, Extreme, Group, Logistic, Magnitude, Moved, Reduced, Sum)
@@ -168,7 +172,19 @@ def subtracts_rounded_terms(term: Term) -> bool:
 
 
 def subtracts(atom: Atom) -> bool:
-    return isinstance(atom, Sum) and len({term.coefficient > 0 for term in atom.terms}) > 1
+    """By its coefficients, or by an addend such as exp(x) - 1 that has a sign of its own."""
+    addends = atom.terms if isinstance(atom, Sum) else ()
+    return len({term.coefficient > 0 for term in addends}) > 1 or any(map(_has_a_gap, addends))
+
+
+@memoized
+def _has_a_gap(term: Term) -> bool:
+    return any(
+        isinstance(atom, Difference | LogisticGap | NormalGap)
+        or (selects(atom) and any(map(_has_a_gap, atom.operands)))
+        for atom, power in term.factors
+        if power % 2
+    )
 
 
 @memoized

@@ -14,18 +14,18 @@ from onnx_stable._analysis.idioms import without_moves
 from onnx_stable._build.builder import builder_of, minimum, saturated, where, without_zero
 from onnx_stable._build.retyping import unrounded, widened
 from onnx_stable._graph.constants import is_fixed, split_constant
+from onnx_stable._graph.dtypes import HALVES
 from onnx_stable._graph.formats import SINGLE, format_of
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import MULTIPLYING, REDUCING, SELECTING
 from onnx_stable._graph.values import Value
-from onnx_stable.rewriters.algebra.cancelling import may_lose_digits, share_of
+from onnx_stable.rewriters.algebra.cancelling import may_lose_digits
 from onnx_stable.rewriters.algebra.masking import passes_over_a_guard
 from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.reading import is_read_through, log_argument
 from onnx_stable.rewriters.algebra.rounding import KEEPING_ERROR, inexact_sources, is_coarse
 from onnx_stable.rewriters.algebra.terms import (
     Cumulative,
-    Difference,
     Logistic,
     MatMul,
     Moved,
@@ -33,7 +33,6 @@ from onnx_stable.rewriters.algebra.terms import (
     Plain,
     Reduced,
     Softmax,
-    SoftmaxRest,
     Term,
 )
 
@@ -81,11 +80,17 @@ def _loss(term: Term, is_magnified: bool, is_lifted: bool) -> _Loss:
         lifts = magnifies or is_lifted or bool(reach(term.without(atom)).large)
         found += (_loss(each, magnifies, lifts) for each in atom.operands)
         if isinstance(atom, Plain) and lifts and _is_of_exponentials(atom.value):
-            is_unknown = magnifies and any(inexact_sources(atom.value))
+            is_unknown = magnifies and not _has_digits_near_zero(atom.value)
             found.append(_Loss.UNKNOWN if is_unknown else _Loss.KNOWN)
         elif isinstance(atom, Plain) and lifts and _is_product(atom.value):
             found.append(_Loss.KNOWN)
     return max(found)
+
+
+def _has_digits_near_zero(value: Value) -> bool:
+    """As the logarithm of a probability has, once it is mended, until it underflows."""
+    term = None if value.dtype in HALVES else log_argument(without_moves(value))
+    return term is not None and term.coefficient == 1 and isinstance(term.sole, Normal | Softmax)
 
 
 def _plain_divisors(term: Term) -> Term:
@@ -117,17 +122,6 @@ def _is_product(value: Value) -> bool:
     return value.op in _PASSING_ON and _is_product(value.inputs[0])
 
 
-def _is_rough_near_zero(value: Value) -> bool:
-    """Is it a logarithm that, even once mended, is only right to a rounding of 1?"""
-    term = log_argument(without_moves(value))
-    if term is None or isinstance(term.sole, Softmax) or share_of(term):
-        return False
-    return term.coefficient != 1 or not all(
-        power > 0 and isinstance(atom, Logistic | Normal | SoftmaxRest | Difference)
-        for atom, power in term.factors
-    )
-
-
 def _unless_zero(factor: Value) -> Value:
     size = abs(builder_of(factor).widened(unrounded(factor)))
     return builder_of(factor).one_where(size > 0, size.dtype)
@@ -137,7 +131,7 @@ def with_its_error(held: Value, value: Value) -> Value:
     """A plain tensor as the site holds it, moved by what the model may have lost of it."""
     form = format_of(held.dtype) or SINGLE
     if _is_of_exponentials(value):
-        is_rough = any(map(is_coarse, inexact_sources(value))) or _is_rough_near_zero(value)
+        is_rough = any(map(is_coarse, inexact_sources(value)))
         return saturated(held) + (2 * form.roundoff if is_rough else form.smallest_normal)
     if not _is_product(value):
         return held

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnx_stable._analysis.idioms import as_log_of_increment, without_casts
+from onnx_stable._analysis.idioms import as_log_of_increment
 from onnx_stable._build.builder import builder_of, clip, where
 from onnx_stable._build.forms.elementwise import log1p
 from onnx_stable._graph import ports
@@ -13,7 +13,7 @@ from onnx_stable._graph.operators import COMPARING, EXPONENTIAL, NORMS, PRODUCTS
 from onnx_stable._graph.shapes import softmax_axes
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import downstream, upstream, walk
-from onnx_stable.rewriters.algebra.doubts import UNKNOWN_ERROR, doubt_in, magnifies_an_unknown_error
+from onnx_stable.rewriters.algebra.doubts import doubt_in
 from onnx_stable.rewriters.algebra.evaluation import evaluator_for
 from onnx_stable.rewriters.algebra.fallbacks import or_as_written
 from onnx_stable.rewriters.algebra.masking import (
@@ -132,20 +132,6 @@ HIDDEN_MASK = Hold(
     _masked_logs_before,
     (NORMS | PRODUCTS) - {"MatMul"},
     "its mask may cancel in a norm or a layer further on, where NaN is better than a wrong number",
-)
-
-
-def _logs_beside_an_unknown_error(root: Value) -> list[Value]:
-    logs = [*map(without_casts, root.inputs)]
-    terms = [*filter(None, map(log_argument, logs))] if logs[0].op in LOGARITHMS else []
-    is_lost = len(terms) == 2 and any(magnifies_an_unknown_error(each, True) for each in terms)
-    return [root, *logs] if is_lost else []
-
-
-UNMENDABLE_PARTNER = Hold(
-    _logs_beside_an_unknown_error,
-    frozenset(["Sub"]),
-    f"it is part of a difference of logarithms that takes {UNKNOWN_ERROR}",
 )
 
 

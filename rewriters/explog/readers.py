@@ -6,28 +6,32 @@ import heapq
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from onnx_stable._analysis.idioms import without_casts
 from onnx_stable._analysis.safeguards import readers_of
 from onnx_stable._graph.constants import is_fixed, split_constant
 from onnx_stable._graph.dtypes import BOOL, is_float
 from onnx_stable._graph.operators import COMPARING, EXPONENTIAL, POINTWISE, REDUCING, SELECTING
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
+from onnx_stable.rewriters.algebra.doubts import UNKNOWN_ERROR, magnifies_an_unknown_error
 from onnx_stable.rewriters.algebra.reading import (
     LOGARITHMS,
     follows_exponential,
     is_read_through,
+    log_argument,
     read,
 )
 from onnx_stable.rewriters.algebra.rounding import is_coarse
 from onnx_stable.rewriters.algebra.sites import value_fix
 from onnx_stable.rewriters.explog.logs import is_log_site
 from onnx_stable.rewriters.explog.ratios import value_site
-from onnx_stable.rewriters.rule import Example, Fix, Rule, finds
+from onnx_stable.rewriters.rule import Example, Fix, Hold, Rule, finds
 from onnx_stable.rewriters.spellings import multiple
 
-_MOST_VISITED, _MOST_FOLLOWED, _MOST_STEPS = 256, 16, 4
+_MOST_VISITED, _MOST_FOLLOWED, _MOST_STEPS, _MOST_HELD = 256, 16, 4, 64
 _ORIGINS = ("Sigmoid", "Sub", "Add")
 _FOLLOWING = POINTWISE | SELECTING | REDUCING
+_FORMULA = (_FOLLOWING | {"CumSum", "MatMul"}) - EXPONENTIAL
 _MEETING = COMPARING | {"Add", "Div", "Max", "Min", "Sub"}
 
 
@@ -163,4 +167,20 @@ def shared_probability(root: Value) -> Fix | None:
     return value_fix(root, read(root))
 
 
+def _formula_with_an_unknown_error(root: Value) -> list[Value]:
+    """All of it: a part that was mended would turn the rest's infinity into a wrong number."""
+    is_logged = root.op in LOGARITHMS
+    term = (log_argument if is_logged else value_site)(root) if _is_site(root) else None
+    if not term or not magnifies_an_unknown_error(term, is_logged):
+        return []
+    gaps = (each for each in readers_of(root) if is_logged and each.op == "Sub")
+    starts = [root, *(x for x in gaps if all(without_casts(y).op == root.op for y in x.inputs))]
+    return walk(starts, lambda x: x.inputs if x.op in _FORMULA else (), _MOST_HELD)
+
+
+UNMENDABLE = Hold(
+    _formula_with_an_unknown_error,
+    frozenset(["Div", *LOGARITHMS]),
+    f"its formula takes {UNKNOWN_ERROR}",
+)
 RULES = (shared_probability,)

@@ -168,13 +168,23 @@ def test_what_fills_in_for_a_missing_value_is_still_mended(mode):
     np.testing.assert_allclose(after, row(-400, -60, 1, 2), rtol=1e-6)
 
 
-def test_a_logarithm_near_zero_is_in_doubt_as_a_factor(mode):
+def test_no_part_is_mended_where_a_rough_logarithm_is_magnified(mode):
     def form(x, y):
         total = sigmoid(x) + exp(y)
         return log(total * log(total))
 
-    feeds = {"x": row(30, 40, 0, 0), "y": row(-18, -25, 200, 300)}
-    assert_right_or_as_it_was(sketch(form, shape=ROW), feeds, mode, feeds["y"] > 0)
+    result = rewritten(sketch(form, shape=ROW), mode)
+    assert not result.sites
+    assert all("better than a wrong number" in each.reason for each in result.skipped)
+
+
+def test_an_addend_with_a_sign_of_its_own_can_cancel(mode):
+    def form(z):
+        part = op.Where(np.array([True, False, True, False]), exp(z), exp(z * 3)) / (exp(z) - 1)
+        return part / (part + exp(z))
+
+    feeds = {"z": row(-21.7, 200, -25, 100)}
+    assert_right_or_as_it_was(sketch(form, shape=ROW), feeds, mode, feeds["z"] > 0)
 
 
 def test_an_unreadable_divisor_inside_a_product_is_left_alone(mode):
