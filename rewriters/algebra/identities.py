@@ -212,6 +212,8 @@ def complement(p: Term) -> Term | None:
         # Over the whole, infinite others would give NaN.
         odds = simplify(own / others) if others.is_nonnegative else None
         return odds and simplify(add([Term(graph), odds]) ** -1)
+    if isinstance(whole, Reduced) and whole.inner.coefficient == 1 and p.is_nonnegative:
+        return SoftmaxRest.term(graph, p)
     if p.exponent:
         return None
     if atom is None:

@@ -126,8 +126,8 @@ def _log_of_product(evaluator: Evaluator, term: Term) -> Value:
 
 def _can_be_exactly_one(term: Term) -> bool:
     """As the model has p / max(p), whose two sides are now rounded apart. A share is not."""
-    totals = (a for a, n in term.factors if n < 0 and isinstance(a, Reduced | Sum))
-    return all(map(selects, totals)) and divides_by_its_own_part(term)
+    totals = [a for a, n in term.factors if n < 0 and isinstance(a, Reduced | Sum)]
+    return (not totals or any(map(selects, totals))) and divides_by_its_own_part(term)
 
 
 def _log_of_power(evaluator: Evaluator, term: Term) -> Value | None:
@@ -199,11 +199,12 @@ def _log_of_atom(evaluator: Evaluator, atom: Atom) -> Value | None:
         case Softmax(_, axes, by_hand):
             return reductions.log_softmax(evaluator.logits(atom), axes, by_hand=by_hand)
         case SoftmaxRest(softmax):
-            assert isinstance(softmax.sole, Softmax)
+            whole = softmax.sole or share_of(softmax)
+            assert isinstance(whole, Softmax | Reduced)
             # Only a winner's complement cancels, and that is the sum of the others.
             share = log_of(softmax)
             wins = share > math.log(0.75)
-            others = reductions.log_sum_exp(where(wins, -math.inf, share), softmax.sole.axes, True)
+            others = reductions.log_sum_exp(where(wins, -math.inf, share), whole.axes, True)
             return where(wins, others, elementwise.log1p(-exp(share)))
         case Sum(terms) if is_nonnegative(atom):
             others_only = [log_of(term) for term in terms if term != Term(builder.graph)]

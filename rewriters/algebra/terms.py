@@ -286,7 +286,7 @@ class Softmax(Atom):
 
 @dataclass(eq=False, repr=False)
 class SoftmaxRest(Atom):
-    """1 - softmax: the share of all the others."""
+    """1 - softmax, or 1 - t / sum(t): the share of all the others."""
 
     softmax: Term
 

@@ -265,3 +265,10 @@ def test_an_extreme_does_not_pass_over_an_element_that_is_lost(op_name, mode):
 def test_without_a_where_a_site_in_doubt_is_left_alone(opset):
     result = rewritten(sketch(lambda x, a, b: log(exp(x) + a * b), opset=opset, shape=ROW))
     assert not result.sites and "export at a newer opset" in result.skipped[0].reason
+
+
+@pytest.mark.parametrize("dtype", [F16, F32])
+def test_one_less_a_weighted_share_is_the_share_of_the_others(dtype, mode):
+    model = sketch(lambda x, w: log(1 - (t := exp(x) * op.Abs(w)) / t.sum()), dtype, shape=(2, 3))
+    x, w = [[30, 1, -2], [200, 0, 300]], [[0.5, 2, 3], [1, 4, 0]]
+    assert_fixed(model, {"x": np.array(x, dtype), "w": np.array(w, dtype)}, mode)
