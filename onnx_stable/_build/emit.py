@@ -10,11 +10,13 @@ import onnx
 
 from onnx_stable._build.builder import builder_of
 from onnx_stable._build.stencils import Stencil
-from onnx_stable._files.wire import header, text_field
+from onnx_stable._files.wire import counted, header
 from onnx_stable._graph.operators import MADE_BY, STENCIL
 from onnx_stable._graph.ports import TWIN
 from onnx_stable._graph.protos import Names, set_nodes
 from onnx_stable._graph.values import Body, Node, Reference, Value
+
+_INPUT, _OUTPUT, _NAME = (header(number, 0)[:1] for number in (1, 2, 3))
 
 
 def _planned_inputs(node: Node) -> Sequence[Value]:
@@ -120,12 +122,9 @@ class Writer:
         self, op: str, inputs: list[str], outputs: list[str], name: str, rest: bytes = b""
     ) -> None:
         """As protobuf's bytes: a message for each of many thousand nodes is slow, and large."""
-        message = b""
-        for each in inputs:
-            message += text_field(1, each)
-        for each in outputs:
-            message += text_field(2, each)
-        message += text_field(3, name) + _common_fields(op, self.rule) + rest
+        message = _INPUT.join([b"", *map(counted, inputs)])
+        message = _OUTPUT.join([message, *map(counted, outputs)])
+        message += _NAME + counted(name) + _common_fields(op, self.rule) + rest
         self.nodes.append(header(1, len(message)) + message)
 
     def _attribute(self, name: str, content: Any) -> onnx.AttributeProto:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
 
@@ -26,6 +29,7 @@ from onnx_stable.rewriters.rule import RuleSet
 _FUNCTIONS_IR_VERSION = 8
 _MOST_ROUNDS = 6
 _RESTLESS = "its stable form would be taken for a naive one"
+_OBJECTS_BETWEEN_COLLECTIONS = 5_000_000
 _WORTH_A_SHORTCUT = 5000  # nodes; a smaller graph is simply read again
 
 
@@ -81,10 +85,22 @@ def _settled(
 ) -> Outcome:
     while True:
         attempt = _Attempt(model, read_tensor)
-        restless = attempt.run(rules, target, choice)
+        with _collecting_seldom():
+            restless = attempt.run(rules, target, choice)
         if not restless:
             return attempt.finish()
         choice = choice.refusing(dict.fromkeys(restless, _RESTLESS))
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """A large graph is millions of objects that live to the end, and is slow to look through."""
+    usual = gc.get_threshold()
+    gc.set_threshold(usual[0] and max(usual[0], _OBJECTS_BETWEEN_COLLECTIONS))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def _has_custom_ops_and_subgraphs(model: onnx.ModelProto) -> bool:

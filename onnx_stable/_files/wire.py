@@ -70,10 +70,11 @@ def header(number: int, length: int) -> bytes:
     return varint(number << 3 | BYTES) + varint(length)
 
 
-def text_field(number: int, text: str | bytes) -> bytes:
+@functools.lru_cache(256)  # a name is soon written again, as the next node's input
+def counted(text: str | bytes) -> bytes:
     """Protobuf hands back bytes for a string that is not UTF-8, and decoding them says so."""
     content = (text if isinstance(text, str) else text.decode()).encode()
-    return header(number, len(content)) + content
+    return header(1, len(content))[1:] + content
 
 
 def fields(file: BinaryIO, start: int, end: int) -> Iterator[Field]:

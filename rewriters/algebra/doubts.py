@@ -53,6 +53,8 @@ class _Loss(enum.IntEnum):
 
 def doubt_in(term: Term, is_logged: bool) -> str:
     """Why the site needs the model's own value beside it, if it does."""
+    if term.is_simple:
+        return ""
     if passes_over_a_guard(term):
         return "its largest or least element can be lost among vast exponents"
     if may_lose_digits(term, is_logged):
@@ -62,7 +64,7 @@ def doubt_in(term: Term, is_logged: bool) -> str:
 
 def magnifies_an_unknown_error(term: Term, is_logged: bool) -> bool:
     """Does it take the logarithm of, or divide by, an unreadable function of a probability?"""
-    return _loss(term, is_logged, False) is _Loss.UNKNOWN
+    return not term.is_simple and _loss(term, is_logged, False) is _Loss.UNKNOWN
 
 
 @memoized

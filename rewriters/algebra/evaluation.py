@@ -107,7 +107,7 @@ class Evaluator:
 
     def _simplified(self, term: Term, *, is_logged: bool = False) -> Term:
         """A Softmax keeps its own sum where a mask could not be cancelled without it."""
-        short = without_normalisers(term)
+        short = term if term.is_simple else without_normalisers(term)
         if short is term:
             return term
         if not cancels_a_mask(short):  # a logarithm has no one shift for both sides

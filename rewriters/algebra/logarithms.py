@@ -63,6 +63,8 @@ if TYPE_CHECKING:
 
 @memoized
 def log_of_term(evaluator: Evaluator, term: Term) -> Value:
+    if term.is_simple and term.coefficient == 1 and (named := _log_of_atom(evaluator, term.sole)):
+        return named
     term, sizes = split_extent(term)
     return expanded(_log_of_product(evaluator, term), sizes)
 
@@ -185,8 +187,8 @@ def as_power_of_cosh(term: Term) -> tuple[Term, float, float] | None:
 
 
 @memoized
-def _log_of_atom(evaluator: Evaluator, atom: Atom) -> Value | None:
-    builder, log_of = builder_of(atom), evaluator.log
+def _log_of_atom(evaluator: Evaluator, atom: Atom | None) -> Value | None:
+    builder, log_of = evaluator.builder, evaluator.log
     match atom:
         case Plain(value):
             return log(evaluator.factor(value))

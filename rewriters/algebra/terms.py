@@ -75,6 +75,12 @@ class Term:
         return None
 
     @property
+    def is_simple(self) -> bool:
+        """One function of exponents, such as a sigmoid. Most sites are, and need no analysis."""
+        atom = self.sole
+        return atom is not None and atom.is_simple
+
+    @property
     def shape(self) -> Shape:
         return dims.broadcast(
             *[shape_of(value) for value, _ in self.exponent],
@@ -158,6 +164,7 @@ class Atom:
     serial: int
     is_exponential: bool
     is_wide: bool
+    is_simple: bool
     height: int  # how deep sums nest inside it
     operands: tuple[Term, ...]
 
@@ -174,6 +181,7 @@ class Atom:
             atom.is_wide = any(term.is_wide for term in terms) or (
                 isinstance(atom, Plain | Far | Carried) and atom.value.dtype == FLOAT64
             )
+            atom.is_simple = cls in (Logistic, Softmax) and not terms[0].factors
             inner = (each.height for term in terms for each, _ in term.factors)
             atom.height = max(inner, default=0) + isinstance(atom, Sum)
         return atom

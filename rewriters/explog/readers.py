@@ -61,7 +61,7 @@ def _is_output(value: Value) -> bool:
 
 def _is_complement(value: Value) -> bool:
     """1 - p or 1 + erf(x), told at a glance, which spares reading every sum of the model."""
-    split = split_constant(value)
+    split = split_constant(value) if any(x.op not in ("", "Exp") for x in value.inputs) else None
     return bool(split and abs(split[0]) in (0.5, 1) and split[1].op != "Exp")
 
 
