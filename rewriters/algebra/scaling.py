@@ -113,7 +113,9 @@ def scaled_term(evaluator: Evaluator, term: Term, normalised: Axes | None = None
             wholes.append(sized.scale_or_zero() * power)
         elif not part.tame:
             tame = False
-        (above if power > 0 else below).append(mantissa ** abs(power))
+        raised = mantissa ** abs(power)
+        has_signed_zero = power < 0 and power % 1 and not is_nonnegative(atom)  # Sqrt keeps a -0
+        (above if power > 0 else below).append(abs(raised) if has_signed_zero else raised)
     if coefficient != 1 or (below and not above) or not any([*above, *scales, *wholes]):
         above.append(evaluator.constant(coefficient))
     product = functools.reduce(operator.mul, above) if above else None
