@@ -12,7 +12,7 @@ from onnx_stable._graph.constants import is_fixed, split_constant
 from onnx_stable._graph.dtypes import BOOL, is_float
 from onnx_stable._graph.operators import COMPARING, EXPONENTIAL, POINTWISE, REDUCING, SELECTING
 from onnx_stable._graph.values import Value
-from onnx_stable._graph.walks import walk
+from onnx_stable._graph.walks import downstream, walk
 from onnx_stable.rewriters.algebra.doubts import UNKNOWN_ERROR, magnifies_an_unknown_error
 from onnx_stable.rewriters.algebra.reading import (
     LOGARITHMS,
@@ -175,7 +175,12 @@ def _formula_with_an_unknown_error(root: Value) -> list[Value]:
         return []
     gaps = (each for each in readers_of(root) if is_logged and each.op == "Sub")
     starts = [root, *(x for x in gaps if all(without_casts(y).op == root.op for y in x.inputs))]
-    return walk(starts, lambda x: x.inputs if x.op in _FORMULA else (), _MOST_HELD)
+    parts = walk(starts, lambda x: x.inputs if x.op in _FORMULA else (), _MOST_HELD)
+    # Nor may a later site read it beside another spelling of one of those parts.
+    later = downstream([root], lambda x: x.op in _FORMULA, _MOST_FOLLOWED)
+    shared = {x for x in parts if x is not root and follows_exponential(x)}
+    meetings = (x for x in later if x is not root and not shared.isdisjoint(x.inputs))
+    return parts + downstream(meetings, lambda x: x.op in _FORMULA, _MOST_FOLLOWED)
 
 
 UNMENDABLE = Hold(

@@ -204,6 +204,7 @@ ONCE_HARMED = {
     "a complement of a complement, over its own product": {27598: 1},
     "one less a share, beside an infinite term": {2854: 1},
     "shares of 0 beside one that is lost or infinite": {2834: 1, 37485: 1, 46350: 1},
+    "a float16 divisor that is left alone, and that a later site reads too": {37295: 1},
     "exponents that cancel, and take their shape with them": {24486: 1},
     "the inverse root of a 0 that a guard had made negative": {34777: 1},
 }
