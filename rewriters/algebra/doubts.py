@@ -19,7 +19,7 @@ from onnx_stable._graph.formats import SINGLE, format_of
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import MULTIPLYING, REDUCING, SELECTING
 from onnx_stable._graph.values import Value
-from onnx_stable.rewriters.algebra.cancelling import may_lose_digits
+from onnx_stable.rewriters.algebra.cancelling import may_lose_digits, share_of
 from onnx_stable.rewriters.algebra.masking import passes_over_a_guard
 from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.reading import is_read_through, log_argument
@@ -82,7 +82,9 @@ def _loss(term: Term, is_magnified: bool, is_lifted: bool) -> _Loss:
         lifts = magnifies or is_lifted or bool(reach(term.without(atom)).large)
         found += (_loss(each, magnifies, lifts) for each in atom.operands)
         if isinstance(atom, Plain) and lifts and _is_of_exponentials(atom.value):
-            is_unknown = magnifies and not _has_digits_near_zero(atom.value)
+            # The logarithms among a share's weights are below the line too.
+            is_divisor = bool(share_of(term)) and not any(inexact_sources(atom.value))
+            is_unknown = (magnifies or is_divisor) and not _has_digits_near_zero(atom.value)
             found.append(_Loss.UNKNOWN if is_unknown else _Loss.KNOWN)
         elif isinstance(atom, Plain) and lifts and _is_product(atom.value):
             found.append(_Loss.KNOWN)

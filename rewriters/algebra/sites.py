@@ -104,6 +104,8 @@ def stable_log(root: Value, term: Term, *, falls_back: bool = False) -> Value:
         falls_back=falls_back,
     )
     result = evaluator.log(term := _checked(root, term))
+    if not term.factors and needs_its_digits_near_zero(root):
+        result = 0 - (-result)  # log(exp(-0)) is 0, which decides the sign of a pole
     if not falls_back and (small := _added_to_one(root, term)):
         return log1p_near_zero(evaluator.value(small), result)
     if not falls_back:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from onnx_stable._analysis.idioms import as_log_of_increment
+import itertools
+
+from onnx_stable._analysis.idioms import as_log_of_increment, without_casts
+from onnx_stable._analysis.safeguards import readers_of
 from onnx_stable._build.builder import builder_of, clip, where
 from onnx_stable._build.forms.elementwise import log1p
+from onnx_stable._build.forms.scaled import without_rounding_of_one
 from onnx_stable._graph import ports
 from onnx_stable._graph.dtypes import FLOAT16, is_float
 from onnx_stable._graph.formats import largest
@@ -31,7 +35,7 @@ from onnx_stable.rewriters.algebra.reading import (
 )
 from onnx_stable.rewriters.algebra.rounding import divides_out_its_own_error, is_coarse
 from onnx_stable.rewriters.algebra.sites import stable_value
-from onnx_stable.rewriters.algebra.terms import plain, power_of_e
+from onnx_stable.rewriters.algebra.terms import Choice, Extreme, plain, power_of_e
 from onnx_stable.rewriters.algebra.unmasking import below_peak, unmasked_value
 from onnx_stable.rewriters.rule import Fix, Hold, finds
 from onnx_stable.rewriters.spellings import multiple
@@ -87,13 +91,21 @@ def _is_divergence(root: Value) -> bool:
     return root.scope is not None and root not in root.scope.outputs and all(products)
 
 
+def _is_less_its_choice(root: Value) -> bool:
+    """log(max(p, q)) - log(p), which the model has as exactly 0 where p is the larger."""
+    given = [*filter(None, map(log_argument, root.inputs))] if root.op == "Sub" else []
+    pairs = ((a.sole, b) for a, b in itertools.permutations(given, 2))
+    return any(isinstance(a, Choice | Extreme) and b in a.terms for a, b in pairs)
+
+
 def without_rounded_masks(root: Value) -> Fix:
     def build() -> Value:
         x = root.inputs[0] if root.op in _NORMALISING else root
         power = power_of_e(x)
         evaluator = evaluator_for(root, power)
         if x is root:
-            return unmasked_value(evaluator, root)
+            result = unmasked_value(evaluator, root)
+            return without_rounding_of_one(result) if _is_less_its_choice(root) else result
         logits = evaluator.exponent(below_peak(evaluator, power, softmax_axes(root)))
         return evaluator.builder.repeat(root, [logits])
 
@@ -135,6 +147,12 @@ HIDDEN_MASK = Hold(
 )
 
 
+def differences_from(logarithm: Value) -> list[Value]:
+    """Where it is taken from another logarithm, or another from it."""
+    gaps = (each for each in readers_of(logarithm) if each.op == "Sub")
+    return [x for x in gaps if all(without_casts(y).op in LOGARITHMS for y in x.inputs)]
+
+
 def _divides_out_a_difference(product: Value) -> bool:
     """d @ transpose(b / d) is right whatever is left of d, unless that is exactly 0."""
     d, moved = product.inputs
@@ -146,6 +164,7 @@ def _divides_out_a_difference(product: Value) -> bool:
 def _mirrored_formula(root: Value) -> list[Value]:
     cancels = _divides_out_a_difference if root.op == "MatMul" else is_mirrored
     starts = [root] if cancels(root) else []
+    starts += [x for start in starts for each in readers_of(start) for x in differences_from(each)]
     parts = walk(starts, lambda value: () if value.op in EXPONENTIAL else value.inputs, _MOST_HELD)
     # A site after it would round to float16 what the CPU provider had kept in float32, or make
     # a plausible number of a difference that is still wrong.

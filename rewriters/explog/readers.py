@@ -6,7 +6,6 @@ import heapq
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from onnx_stable._analysis.idioms import without_casts
 from onnx_stable._analysis.safeguards import readers_of
 from onnx_stable._graph.constants import is_fixed, split_constant
 from onnx_stable._graph.dtypes import BOOL, is_float
@@ -23,6 +22,7 @@ from onnx_stable.rewriters.algebra.reading import (
 )
 from onnx_stable.rewriters.algebra.rounding import is_coarse
 from onnx_stable.rewriters.algebra.sites import value_fix
+from onnx_stable.rewriters.explog.differences import differences_from
 from onnx_stable.rewriters.explog.logs import is_log_site
 from onnx_stable.rewriters.explog.ratios import value_site
 from onnx_stable.rewriters.rule import Example, Fix, Hold, Rule, finds
@@ -173,8 +173,7 @@ def _formula_with_an_unknown_error(root: Value) -> list[Value]:
     term = (log_argument if is_logged else value_site)(root) if _is_site(root) else None
     if not term or not magnifies_an_unknown_error(term, is_logged):
         return []
-    gaps = (each for each in readers_of(root) if is_logged and each.op == "Sub")
-    starts = [root, *(x for x in gaps if all(without_casts(y).op == root.op for y in x.inputs))]
+    starts = [root, *differences_from(root)]
     parts = walk(starts, lambda x: x.inputs if x.op in _FORMULA else (), _MOST_HELD)
     # Nor may a later site read it beside another spelling of one of those parts.
     later = downstream([root], lambda x: x.op in _FORMULA, _MOST_FOLLOWED)

@@ -272,3 +272,34 @@ def test_one_less_a_weighted_share_is_the_share_of_the_others(dtype, mode):
     model = sketch(lambda x, w: log(1 - (t := exp(x) * op.Abs(w)) / t.sum()), dtype, shape=(2, 3))
     x, w = [[30, 1, -2], [200, 0, 300]], [[0.5, 2, 3], [1, 4, 0]]
     assert_fixed(model, {"x": np.array(x, dtype), "w": np.array(w, dtype)}, mode)
+
+
+def test_a_pole_at_the_logarithm_of_an_exponential_keeps_its_sign(mode):
+    model = sketch(lambda x, y: y / log(exp(-x)), shape=ROW)
+    feeds = {"x": row(0, -0.0, 200, -200), "y": row(1, 2, 200, 200)}
+    for (after,) in runs_of(rewritten(model, mode), feeds, mode):
+        np.testing.assert_array_equal(after, row(np.inf, np.inf, -1, 1))
+
+
+def test_the_logarithm_of_a_maximum_less_that_of_its_winner_is_exactly_zero(mode):
+    def form(y):
+        p = exp(y) / (1 + exp(y))
+        return log(op.Max(p, softmax(y))) - log(p)
+
+    model = sketch(form, shape=(200, 4))
+    feeds = {"y": np.random.default_rng(0).normal(0, 3, (200, 4)).astype(F32)}
+    is_zero = truth(model, feeds)[0] == 0
+    for (after,) in runs_of(rewritten(model, mode), feeds, mode):
+        assert is_zero.any() and not after[is_zero].any()
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x, y: log((p := sigmoid(y)) * (s := log(1 + exp(x))) - s * p.T) - log(s),
+        lambda x, y: (t := exp(x) * (log(exp(x) + exp(y)) - log(softmax(y)))) / t.sum(),
+    ],
+)
+def test_no_logarithm_is_mended_beside_what_has_to_stay(form, mode):
+    result = rewritten(sketch(form, shape=(3, 3)), mode)
+    assert result.skipped and not result.sites
