@@ -179,7 +179,12 @@ def _formula_with_an_unknown_error(root: Value) -> list[Value]:
     later = downstream([root], lambda x: x.op in _FORMULA, _MOST_FOLLOWED)
     shared = {x for x in parts if x is not root and follows_exponential(x)}
     meetings = (x for x in later if x is not root and not shared.isdisjoint(x.inputs))
-    return parts + downstream(meetings, lambda x: x.op in _FORMULA, _MOST_FOLLOWED)
+    parts += downstream(meetings, lambda x: x.op in _FORMULA, _MOST_FOLLOWED)
+    # A site that reads through the root, or through a held probability, would mend that too.
+    inexact = [root, *(x for x in parts if is_coarse(x))]
+    return parts + downstream(
+        inexact, lambda x: x.op in _FORMULA and is_read_through(x), _MOST_HELD
+    )
 
 
 UNMENDABLE = Hold(

@@ -205,6 +205,8 @@ ONCE_HARMED = {
     "one less a share, beside an infinite term": {2854: 1},
     "shares of 0 beside one that is lost or infinite": {2834: 1, 37485: 1, 46350: 1},
     "a float16 divisor that is left alone, and that a later site reads too": {37295: 1},
+    "a probability that is held, and that another site would make exact": {14670: 1},
+    "a large float16 site that a maximum reads": {13034: 1},
     "exponents that cancel, and take their shape with them": {24486: 1},
     "the inverse root of a 0 that a guard had made negative": {34777: 1},
 }
