@@ -217,7 +217,7 @@ def opposes_its_operands(product: MatMul, *, is_masked: bool) -> bool:
 def log_needs_exact_scales(term: Term) -> bool:
     """Rounded, two scales near 50 leave 4e-6, which is most of a logarithm near 0."""
     if term.sole and not any(each.factors for each in term.sole.operands):
-        return False
+        return False  # most sites, told at a glance
     is_share = share_of(term) is not None  # its part rounds alike on both sides
     cancels = not is_share and count_of_roundings(term) > 1 and divides_by_its_own_part(term)
     return cancels or subtracts_rounded_terms(term)

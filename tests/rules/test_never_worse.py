@@ -59,7 +59,7 @@ def test_an_underflow_above_the_line_is_not_divided_by_an_exact_value(divisor):
         return log((lambda f: f / divisor(p, f))(op.Sin(p)))
 
     result = rewritten(sketch(form, shape=ROW))
-    assert "no stable form" in result.skipped[-1].reason
+    assert "its formula takes the logarithm of, or divides by" in result.skipped[-1].reason
     assert not np.isfinite(run(result.model, {"x": TAIL * 10})[0]).any()
 
 
