@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 
 from onnx_stable._analysis.idioms import data
 from onnx_stable._build.builder import builder_of
+from onnx_stable._build.forms.reductions import gradual_softmax
 from onnx_stable._graph.constants import is_fixed, uniform
 from onnx_stable._graph.dtypes import FLOAT16, FLOAT32, FLOATS
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import CASTING, CHAINED, Layout, traits
 from onnx_stable._graph.region import Region
+from onnx_stable._graph.shapes import softmax_axes
 from onnx_stable._graph.values import Node, Value
 from onnx_stable._graph.walks import walk
 
@@ -51,6 +53,9 @@ def recomputed(value: Value, wide: Callable[[Value], Value]) -> Value:
     """The value's own operation, on what `wide` makes of its operands."""
     if value.op in CASTING:
         return wide(value.inputs[0])
+    if value.op == "Softmax" and value.dtype == FLOAT16 and builder_of(value).opset >= 13:
+        # The CPU provider has no kernel for it, and its function body keeps subnormal shares.
+        return gradual_softmax(wide(value.inputs[0]), softmax_axes(value))
     own = data(value)
     inputs = [wide(each) if each in own or each.dtype in FLOATS else each for each in value.inputs]
     return builder_of(value).repeat(value, inputs)

@@ -103,7 +103,9 @@ def without_normalisers(term: Term) -> Term:
         # A power would multiply the logits, and round them, before they are shifted.
         is_factor = abs(power) == 1 and inner.sole is None
         if is_factor and isinstance(atom, Softmax) and atom.axes == total.axes:
-            inner = inner.without(atom) * atom.weights**power
+            weights = atom.weights**power
+            if not set(weights.exponent) & set(inner.exponent):  # twice the logits can overflow
+                inner = inner.without(atom) * weights
     if inner.shape != total.inner.shape:  # the exponents have cancelled, and their shape with them
         return term
     whole = Reduced.term(term.graph, total.op, inner, total.axes, total.keep)
@@ -214,7 +216,7 @@ def opposes_its_operands(product: MatMul, *, is_masked: bool) -> bool:
     )
 
 
-def log_needs_exact_scales(term: Term) -> bool:
+def needs_exact_scales(term: Term) -> bool:
     """Rounded, two scales near 50 leave 4e-6, which is most of a logarithm near 0."""
     if term.sole and not any(each.factors for each in term.sole.operands):
         return False  # most sites, told at a glance

@@ -17,7 +17,7 @@ from onnx_stable._graph.constants import is_fixed, split_constant
 from onnx_stable._graph.dtypes import HALVES
 from onnx_stable._graph.formats import SINGLE, format_of
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import MULTIPLYING, REDUCING, SELECTING
+from onnx_stable._graph.operators import MULTIPLYING, REDUCING, SELECTING, SUMS
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import may_lose_digits, share_of
 from onnx_stable.rewriters.algebra.masking import passes_over_a_guard
@@ -75,7 +75,8 @@ def _loss(term: Term, is_magnified: bool, is_lifted: bool) -> _Loss:
     """
     found = [_Loss.NONE]
     for atom, power in term.factors:
-        if isinstance(atom, Cumulative | Logistic | MatMul | Reduced | Softmax):
+        is_sum = isinstance(atom, Reduced) and atom.op in SUMS
+        if is_sum or isinstance(atom, Cumulative | Logistic | MatMul | Softmax):
             found += (_loss(_plain_divisors(each), False, False) for each in atom.operands)
             continue
         magnifies = is_magnified or power < 0

@@ -75,6 +75,10 @@ class Evaluator:
             return self.builder.repeat(value, [self.lift(value.inputs[0]), *value.inputs[1:]])
         return self.builder.cast(value, self.dtype)
 
+    def lift_exponent(self, value: Value) -> Value:
+        """Where exponents cancel, what float16 rounds off them is all that is left."""
+        return self.lift(unrounded(value) if self.has_exact_scales else value)
+
     def factor(self, value: Value) -> Value:
         """Unlike an exponent, a factor can matter though it is too large or small for float16."""
         held = self.lift(unrounded(value))
@@ -85,7 +89,7 @@ class Evaluator:
 
     def addends(self, term: Term) -> list[Value]:
         """Of x, for a term exp(x)."""
-        sizes = ((self.lift(value) * abs(weight), weight) for value, weight in term.exponent)
+        sizes = ((self.lift_exponent(x) * abs(weight), weight) for x, weight in term.exponent)
         return [size if weight > 0 else -size for size, weight in sizes]
 
     def exponent(self, term: Term) -> Value:

@@ -248,6 +248,9 @@ def _complement_of_product(p: Term) -> Term | None:
     first, power = p.factors[0]
     if len(p.factors) == 1 and power == 2 and isinstance(first, Hyperbolic):
         return _one_minus_tanh_squared(first.as_term())
+    if len(p.factors) == 1 and power == 0.5:  # 1 - sqrt(a) = (1 - a) / (1 + sqrt(a))
+        rest = complement(first.as_term())
+        return rest and rest / add([Term(p.graph), p])
     powers = [power for _, power in p.factors]
     if any(power < 0 or power % 1 for power in powers) or sum(powers) > _MOST_TERMS:
         return None

@@ -139,7 +139,7 @@ def _log_of_power(evaluator: Evaluator, term: Term) -> Value | None:
         total = share_of(share)
         assert isinstance(total, Reduced)
         # A share near 1 then has no rounding that a power, or the logarithm, makes much of.
-        if power != 1 or any(atom.is_exponential for atom, _ in total.inner.factors):
+        if power != 1 or total.inner.factors:
             return evaluator.normalised(share, total, reductions.log_of_shares) * power
     match term:
         case Term(factors=((Group(inner), power),), exponent=()) if power != 1 and power % 2 == 1:

@@ -12,8 +12,7 @@ from onnx_stable._graph.memo import Unsupported, memoized
 from onnx_stable._graph.operators import EXPONENTIAL
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import (
-    log_needs_exact_scales,
-    subtracts_rounded_terms,
+    needs_exact_scales,
 )
 from onnx_stable.rewriters.algebra.doubts import (
     UNKNOWN_ERROR,
@@ -70,7 +69,7 @@ def stable_value(root: Value, term: Term, *, falls_back: bool = False) -> Value:
     evaluator = evaluator_for(
         root,
         term,
-        has_exact_scales=subtracts_rounded_terms(term),
+        has_exact_scales=needs_exact_scales(term),
         keeps_small=is_magnified(root),
         falls_back=falls_back,
     )
@@ -99,7 +98,7 @@ def stable_log(root: Value, term: Term, *, falls_back: bool = False) -> Value:
     evaluator = evaluator_for(
         root,
         term,
-        has_exact_scales=log_needs_exact_scales(term),
+        has_exact_scales=needs_exact_scales(term),
         keeps_small=_holds_a_softmax(term) and needs_its_digits_near_zero(root),
         falls_back=falls_back,
     )

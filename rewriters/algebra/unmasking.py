@@ -16,6 +16,7 @@ from onnx_stable._analysis.idioms import as_log_of_increment, clip_limits
 from onnx_stable._build.builder import (
     builder_of,
     exp,
+    floor,
     is_minus_infinity,
     log,
     maximum,
@@ -122,8 +123,11 @@ def _from_peak(evaluator: Evaluator, term: Term, axes: Axes, is_guarded: bool) -
     return parts._replace(masks=((gap, 1),))
 
 
-def _split(x: Value, *, is_rounded: bool) -> Unmasked:
-    ordinary = where(abs(x) > LEAST_MASK, 0, x)  # a NaN stays in it, as a mask may be dropped
+def _split(evaluator: Evaluator, value: Value, *, is_rounded: bool) -> Unmasked:
+    x = evaluator.lift_exponent(value)
+    # Whole numbers have exact sums, so that unequal masks in the thousands cancel too.
+    fraction = saturated(x) - floor(saturated(x)) if evaluator.has_exact_scales else 0
+    ordinary = where(abs(x) > LEAST_MASK, fraction, x)  # a NaN stays, as a mask may be dropped
     return Unmasked(power_of_e(ordinary), (((x - ordinary) * (1 / _UNIT), 1),), is_rounded)
 
 
@@ -131,7 +135,7 @@ def _split(x: Value, *, is_rounded: bool) -> Unmasked:
 def _of_exponent(evaluator: Evaluator, value: Value) -> Unmasked:
     """Of exp(value), with one exponent for the rest."""
     if mask_of(value) and as_log_of_increment(value):  # its own fix keeps more digits
-        return _split(evaluator.lift(value), is_rounded=True)
+        return _split(evaluator, value, is_rounded=True)
     return _of_operands(evaluator, value)
 
 
@@ -140,7 +144,7 @@ def _of_operands(evaluator: Evaluator, value: Value) -> Unmasked:
     if not mask:
         return Unmasked(power_of_e(value))
     if mask.origin is Origin.MIXED and not mask.is_logged:  # taking it out would double the layer
-        return _split(evaluator.lift(value), is_rounded=True)
+        return _split(evaluator, value, is_rounded=True)
     parts = None
     if mask.sums and (term := _exponential_of(value)):
         parts = unmasked(evaluator, term)
@@ -158,7 +162,7 @@ def _of_operands(evaluator: Evaluator, value: Value) -> Unmasked:
             lost = rounding_of_sum(*sizes) * _UNIT  # as of -1e4 beside -1e9
             rest = power_of_e(evaluator.exponent(rest) + lost)
         return Unmasked(rest, ((parts.total(evaluator, is_guarded=False), 1),))
-    return _split(evaluator.lift(value), is_rounded=mask.sums > 0)
+    return _split(evaluator, value, is_rounded=mask.sums > 0)
 
 
 def _log_of_rest(evaluator: Evaluator, parts: Unmasked) -> Value:
@@ -296,8 +300,9 @@ def _of_atom(evaluator: Evaluator, atom: Atom) -> Unmasked:
             logits = ordinary + parts.offset(evaluator)
             peak = saturated(builder.reduce("ReduceMax", logits, axes))
             total = builder.reduce("ReduceSum", exp(logits - peak), axes)
-            if evaluator.has_exact_scales:
-                return parts._replace(rest=parts.rest / power_of_e(peak) / power_of_e(log(total)))
+            if evaluator.has_exact_scales:  # shifted first, or a power would round the logits
+                small = rounding_of_sum(ordinary, -peak) - log(total)
+                return parts._replace(rest=power_of_e(ordinary - peak) * power_of_e(small))
             return parts._replace(rest=power_of_e((ordinary - peak) - log(total)))
         case terms.Logistic():  # far below 0 it is its odds
             x = evaluator.exponent(first.rest) + first.offset(evaluator)
@@ -305,5 +310,5 @@ def _of_atom(evaluator: Evaluator, atom: Atom) -> Unmasked:
             mask = where(is_far, first.total(evaluator), 0)
             return result(terms.Choice, mask, is_far, (first.rest, sigmoid))
     whole = evaluator.scaled(atom.as_term())
-    parts = _split(whole.scale_or_zero(), is_rounded=True)
+    parts = _split(evaluator, whole.scale_or_zero(), is_rounded=True)
     return parts._replace(rest=parts.rest * plain(whole.mantissa_or_one()))
