@@ -156,6 +156,14 @@ def _is_fitted_log1p(quotient: Value) -> bool:
     return facts(e).high <= 1 and any(each.op == "Div" for each in _upstream(rest, _ARITHMETIC))
 
 
+def _feeds_fitted_atanh(gap: Value) -> bool:
+    """s - g, read only by (s - g) / (2 + (s + g)), for two exponentials of at most 1."""
+    if any(each.op != "Exp" or facts(each).high > 1 for each in gap.inputs):
+        return False
+    totals = [each.op == "Div" and _offset(each.inputs[1], 2) for each in readers_of(gap)]
+    return bool(totals) and all(x and x.op == "Add" and {*x.inputs} == {*gap.inputs} for x in totals)
+
+
 def _is_corrected_difference(value: Value) -> bool:
     """exp(x) - 1, with a series in its place near 0, or plus a Newton step from log(exp(x))."""
     power = _offset(value, -1)
@@ -275,7 +283,8 @@ def _gives_up_with_nan(result: Value) -> bool:
 
 def _size_decides_a_branch(product: Value) -> bool:
     """An If passes the product on, and takes another way where it comes out too small."""
-    sizes = (each for each in readers_of(product) if each.op == "Abs")
+    sizes = [each for each in readers_of(product) if each.op == "Abs"]
+    sizes += [product] if product.op == "CumSum" and product.inputs[0].op == "Exp" else []
     readers = (node for size in sizes for x in results_of(size, _DECIDING) for node in x.readers)
     bodies = (body for node in readers if node.op == "If" for body in node.bodies.values())
     return any(each.same is product.same for body in bodies for each in body.outputs)
@@ -308,7 +317,7 @@ def _only_measures(logarithm: Value) -> bool:
 
 _TESTS: dict[str, tuple[Callable[[Value], bool], ...]] = {
     **dict.fromkeys(MULTIPLYING, (_has_a_fallback,)),
-    **dict.fromkeys(("MatMul", "Gemm"), (_size_decides_a_branch,)),
+    **dict.fromkeys(("MatMul", "Gemm", "CumSum"), (_size_decides_a_branch,)),
     "Div": (_only_serves_near_zero, _is_fitted_log1p),
     "Mul": (_has_safeguarded_factor,),
     "Add": (
@@ -317,7 +326,7 @@ _TESTS: dict[str, tuple[Callable[[Value], bool], ...]] = {
         _is_corrected_difference,
         _blends_a_series,
     ),
-    "Sub": (_reads_back_rounding, _is_corrected_difference),
+    "Sub": (_reads_back_rounding, _is_corrected_difference, _feeds_fitted_atanh),
     "Log": (_is_corrected_log, _only_measures),
     "Exp": (_is_applied_in_parts, _is_rescaled, _rescales_running_sum),
 }

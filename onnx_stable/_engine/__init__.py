@@ -27,7 +27,7 @@ from onnx_stable._target import Target
 from onnx_stable.rewriters.rule import RuleSet
 
 _FUNCTIONS_IR_VERSION = 8
-_MOST_ROUNDS = 6
+_MOST_ROUNDS, _MOST_GROWTH = 6, 2
 _RESTLESS = "its stable form would be taken for a naive one"
 _OBJECTS_BETWEEN_COLLECTIONS = 5_000_000
 _WORTH_A_SHORTCUT = 5000  # nodes; a smaller graph is simply read again
@@ -130,12 +130,16 @@ class _Attempt:
             is_inside_new_form = self._own_names and place[1] not in self._own_names
             return None if is_inside_new_form else choice.refusal_of(place)
 
+        most = 0
         for round_number in itertools.count():
             graph, builder = self._read(target)
             plan = Plan(graph, rules, refusal_of, self._inliner.function_of)
             self._own_names = self._own_names or graph.names
             self._has_bodies |= len(graph.scopes) > 1 or builder.has_branched
-            if round_number == _MOST_ROUNDS and plan.sites:
+            # Forms that each hold several new sites would fill the memory before the last round.
+            is_breeding = round_number > 1 and len(plan.sites) > _MOST_GROWTH * most
+            most = max(most, len(plan.sites))
+            if is_breeding or (round_number == _MOST_ROUNDS and plan.sites):
                 origins = {self._origin(site.output) for site in plan.sites}
                 return {place for place in self._sites if place[1] in origins} or {*self._sites}
             self._record(plan)

@@ -71,7 +71,10 @@ class Plan:
         self._finders = _finders_by_root(rules, graph.operators | graph.dtypes)
         self._dtypes = graph.dtypes
         self._memo = graph.memo
-        self._held = _held_sites(rules, graph)
+        self._held: dict[Value, Refusal] = {}
+        if held := _held_sites(rules, graph):
+            self._held = held
+            self._memo.forget(keeping=uniform)  # some answers counted on those being mended
         self._walk(graph)
         del self._read, self._settled  # large, and the edit is where memory peaks
         self.sites = _in_graph_order(self._sites)
@@ -101,7 +104,8 @@ class Plan:
         return not any(map(self._is_site, affected))
 
     def _is_site(self, value: Value) -> bool:
-        return value.op in self._finders and any(
+        is_open = value.op in self._finders and value.same not in self._held
+        return is_open and any(
             isinstance(found, Fix) and rule.name in self._rules.enabled
             for rule, found in self._findings(value)
         )

@@ -17,6 +17,7 @@ from onnx_stable._build.forms import (
 )
 from onnx_stable._build.forms.scaled import Scaled, add_all
 from onnx_stable._build.fused import has_fused_ops
+from onnx_stable._graph.dtypes import FLOAT64
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import (
@@ -208,6 +209,8 @@ def _log_of_atom(evaluator: Evaluator, atom: Atom | None) -> Value | None:
             wins = share > math.log(0.75)
             others = reductions.log_sum_exp(where(wins, -math.inf, share), whole.axes, True)
             return where(wins, others, elementwise.log1p(-exp(share)))
+        case Sum() if mixture := _log_of_mixture(evaluator, atom):
+            return mixture
         case Sum(terms) if is_nonnegative(atom):
             others_only = [log_of(term) for term in terms if term != Term(builder.graph)]
             total = functools.reduce(elementwise.log_add_exp, others_only)
@@ -237,6 +240,21 @@ def _log_of_atom(evaluator: Evaluator, atom: Atom | None) -> Value | None:
             return functools.reduce(maximum if op == "Max" else minimum, map(log_of, terms))
         case Group(inner):
             return log_of(inner)
+    return None
+
+
+def _log_of_mixture(evaluator: Evaluator, total: Sum) -> Value | None:
+    """Of p a + (1 - p) b, for a sigmoid p and parts that cannot undo its smallness."""
+    if len(total.terms) != 2 or has_fused_ops(total) or evaluator.dtype == FLOAT64:
+        return None
+    first, second = total.terms
+    for gate in (atom for atom, _ in first.factors if isinstance(atom, Logistic)):
+        other = Logistic.of(total.graph, gate.odds**-1)
+        parts = first.without(gate), second.without(other)
+        is_gate = first.power_of(gate) == second.power_of(other) == 1
+        if is_gate and all(each.is_nonnegative and not reach(each).large for each in parts):
+            logits = evaluator.exponent(gate.odds)
+            return elementwise.log_of_mixture(logits, *map(evaluator.log, parts))
     return None
 
 

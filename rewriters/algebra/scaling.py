@@ -211,7 +211,7 @@ def _scaled_atom(evaluator: Evaluator, atom: Atom) -> Scaled:
             steps = parts(inner)
             sums = running.cumulative_sum(steps, axis, exclusive=exclusive, reverse=reverse)
             # A huge scale has no room for the size of a weight, which then stays in the mantissa.
-            return Scaled(sums.mantissa, sums.scale, tame=steps.tame or not steps.mantissa)
+            return replace(sums, tame=sums.tame and (steps.tame or not steps.mantissa))
         case MatMul(left, right) if rows := averaging_softmax(atom):
             given = [evaluator.logits(rows), evaluator.value(left), evaluator.value(right)]
             return products.expectation(parts(left), *given)

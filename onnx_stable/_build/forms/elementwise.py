@@ -23,6 +23,7 @@ from onnx_stable._build.builder import (
 from onnx_stable._build.fused import fused, has_fused_ops, labelled
 from onnx_stable._build.stencils import stenciled
 from onnx_stable._graph.dtypes import FLOAT64
+from onnx_stable._graph.formats import largest
 from onnx_stable._graph.values import Value
 
 # Up to these, the two series are right to float32's last digit.
@@ -32,10 +33,15 @@ _WIDE_LOG1P_EDGE = 0.05  # the same for float64, with one more term
 
 def rounding_of_sum(a: Value, b: Value) -> Value:
     """What a + b loses to rounding, exactly (Knuth's two-sum). It is finite unless one is NaN."""
-    first, second = saturated(a) * 0.5, saturated(b) * 0.5  # so that nothing overflows
-    rounded = first + second
-    of_second = rounded - first
-    return ((first - (rounded - of_second)) + (second - of_second)) * 2
+
+    def two_sum(first: Value, second: Value) -> Value:
+        of_second = (first + second) - first
+        return (first - ((first + second) - of_second)) + (second - of_second)
+
+    if has_fused_ops(a) and builder_of(a).has("Where"):  # which is cheap only inside a tile
+        lost = two_sum(a, b)
+        return where(lost > -largest(a.dtype), lost, 0)  # an overflow has made it NaN
+    return two_sum(saturated(a) * 0.5, saturated(b) * 0.5) * 2
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -145,6 +151,20 @@ def _log_add_exp(a: Value, b: Value) -> Value:
 
 def log_add_exp(a: Value, b: Value) -> Value:
     return fused("LogAddExp", _log_add_exp, a, b)[0]
+
+
+def _twice_atanh(w: Value) -> Value:
+    """A minimax fit within 1.7e-8 from -1/3 to 1/3."""
+    square = w * w
+    return w * (2 + square * (0.115071469 + 0.761209286 / (1.38 - square)))
+
+
+def log_of_mixture(x: Value, a: Value, b: Value) -> Value:
+    """log(sigmoid(x) exp(a) + sigmoid(-x) exp(b)), with one logarithm for the gate and the sum."""
+    a, b = minimum(x, 0) + a, minimum(-x, 0) + b
+    of_sum, of_gate = exp(-abs(saturated(a) - b)), exp(-abs(x))
+    # log((1 + s) / (1 + g)) = 2 atanh((s - g) / (2 + s + g))
+    return maximum(a, b) + _twice_atanh((of_sum - of_gate) / (2 + (of_sum + of_gate)))
 
 
 def sigmoid(x: Value) -> Value:

@@ -75,8 +75,13 @@ def _lowest(x: Scaled, axis: int) -> Value:
 
 
 def _exact(a: Scaled, b: Scaled) -> Scaled:
-    def turned(x: Partial) -> Partial:
-        return Partial(*map(builder_of(x.level).swap_last_axes, x))
+    swap = builder_of(a.any_part).swap_last_axes
+
+    def turned(x: Scaled) -> Partial:
+        if x.mantissa and x.scale:
+            return Partial(*map(swap, Partial.of(x)))
+        # Turned first, or onnxruntime moves the Transpose on, past the product that needs it.
+        return Partial.of(Scaled(x.mantissa and swap(x.mantissa), x.scale and swap(x.scale), x.tame))
 
     def product(left: Partial, right: Partial) -> Partial:
         mantissas, levels = (_lined_up(*pair) for pair in zip(left, right, strict=True))
@@ -88,7 +93,7 @@ def _exact(a: Scaled, b: Scaled) -> Scaled:
     left, right = Partial.of(a), Partial.of(b)
     # A runtime broadcasts row by row, so the rows had better be long.
     if _is_short(right.level, -1) and rank_of(left.level) and not _is_short(left.level, -2):
-        return turned(product(turned(right), turned(left))).as_scaled()
+        return Partial(*map(swap, product(turned(b), turned(a)))).as_scaled()
     return product(left, right).as_scaled()
 
 

@@ -100,7 +100,9 @@ def cumulative_sum(x: Scaled, axis: int, *, exclusive: bool, reverse: bool) -> S
         for each, skip in ((terms, exclusive), (abs(terms) if x.mantissa else terms, False))
     )
     trusted = is_trusted(sizes) & (sizes < largest(sizes.dtype))
-    return named("CumSumExp", quick_if(trusted, Scaled(sums, None), exact), x)
+    # A sum that decides the branch itself needs no scale, which would cost a Log.
+    result = quick_if(trusted, Scaled(sums, None), exact, tame=sums is not sizes)
+    return named("CumSumExp", result, x)
 
 
 def _by_windows(x: Scaled, axis: int, *, exclusive: bool, reverse: bool) -> Scaled:
