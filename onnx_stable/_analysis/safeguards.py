@@ -33,7 +33,7 @@ _CARRYING = RESHAPING | CASTING | {"Expand", "Neg", "Clip", "Min", "Max", "Where
 _LIMITING = CASTING | {"Clip", "Min", "Max", "Where", "Neg"}  # old opsets spell Clip with these
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 _MEASURING = _CARRYING | {"Add", "Sub", "Abs", "ReduceMax", "ReduceMin"}
-_DECIDING = {*_ARITHMETIC, *COMPARING, *CASTING, "Not", "And", "Or", "ReduceSum"}
+_DECIDING = {*_ARITHMETIC, *COMPARING, *CASTING, "Not", "And", "Or", "Where", "ReduceSum"}
 
 
 @memoized
@@ -161,7 +161,9 @@ def _feeds_fitted_atanh(gap: Value) -> bool:
     if any(each.op != "Exp" or facts(each).high > 1 for each in gap.inputs):
         return False
     totals = [each.op == "Div" and _offset(each.inputs[1], 2) for each in readers_of(gap)]
-    return bool(totals) and all(x and x.op == "Add" and {*x.inputs} == {*gap.inputs} for x in totals)
+    return bool(totals) and all(
+        x and x.op == "Add" and {*x.inputs} == {*gap.inputs} for x in totals
+    )
 
 
 def _is_corrected_difference(value: Value) -> bool:

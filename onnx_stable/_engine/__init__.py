@@ -96,11 +96,14 @@ def _settled(
 def _collecting_seldom() -> Iterator[None]:
     """A large graph is millions of objects that live to the end, and is slow to look through."""
     usual = gc.get_threshold()
-    gc.set_threshold(usual[0] and max(usual[0], _OBJECTS_BETWEEN_COLLECTIONS))
+    is_ours = 0 < usual[0] < _OBJECTS_BETWEEN_COLLECTIONS  # another thread may have raised it
     try:
+        if is_ours:
+            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         yield
     finally:
-        gc.set_threshold(*usual)
+        if is_ours:
+            gc.set_threshold(*usual)
 
 
 def _has_custom_ops_and_subgraphs(model: onnx.ModelProto) -> bool:

@@ -40,6 +40,7 @@ from onnx_stable.rewriters.algebra.terms import (
     Sum,
     Term,
     holds_a,
+    is_nonnegative,
 )
 from onnx_stable.rewriters.rule import Fix
 
@@ -93,6 +94,15 @@ def _added_to_one(root: Value, term: Term) -> Term | None:
     return read(x) * sign if has_no_one else None
 
 
+def _power_of_one_plus(term: Term) -> tuple[Term, float] | None:
+    """t and n, for (1 + t)^n with a t that can be negative, so that no softplus serves."""
+    match term:
+        case Term(factors=((Sum((one, t)) as total, power),), exponent=()) if one.is_constant:
+            is_one = not power % 1 and term.coefficient * one.coefficient**power == 1
+            return (t / one, power) if is_one and not is_nonnegative(total) else None
+    return None
+
+
 def stable_log(root: Value, term: Term, *, falls_back: bool = False) -> Value:
     """The term's logarithm, likewise."""
     evaluator = evaluator_for(
@@ -107,9 +117,11 @@ def stable_log(root: Value, term: Term, *, falls_back: bool = False) -> Value:
         result = 0 - (-result)  # log(exp(-0)) is 0, which decides the sign of a pole
     if not falls_back and (small := _added_to_one(root, term)):
         return log1p_near_zero(evaluator.value(small), result)
-    if not falls_back:
-        return result
-    return unless_moved(result, replace(evaluator, is_noisy=True).log(term), is_log=True)
+    noisy = replace(evaluator, is_noisy=True).log(term) if falls_back else None
+    if found := _power_of_one_plus(term):
+        small, power = found
+        result = log1p_near_zero(evaluator.value(small), result * (1 / power)) * power
+    return unless_moved(result, noisy, is_log=True) if noisy else result
 
 
 def _fix(root: Value, term: Term, *, is_logged: bool, sign: int = 1) -> Fix:

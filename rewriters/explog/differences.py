@@ -33,10 +33,15 @@ from onnx_stable.rewriters.algebra.reading import (
     log_argument,
     read,
 )
-from onnx_stable.rewriters.algebra.rounding import divides_out_its_own_error, is_coarse
+from onnx_stable.rewriters.algebra.rounding import (
+    divides_out_its_own_error,
+    is_coarse,
+    needs_its_digits_near_zero,
+)
 from onnx_stable.rewriters.algebra.sites import stable_value
 from onnx_stable.rewriters.algebra.terms import Choice, Extreme, plain, power_of_e
 from onnx_stable.rewriters.algebra.unmasking import below_peak, unmasked_value
+from onnx_stable.rewriters.half.large_results import Source, carried
 from onnx_stable.rewriters.rule import Fix, Hold, finds
 from onnx_stable.rewriters.spellings import multiple
 
@@ -134,6 +139,15 @@ def log_of_increment(root: Value) -> Fix | None:
         return or_as_written(root, result + clip(ratio, 0, 0)) if falls_back else result
 
     return Fix(build, lambda value: value in root.inputs or is_read_through(value))
+
+
+def _increment_at(root: Value) -> Source | None:
+    fix = log_of_increment.find(root) if root.op == "Sub" else None
+    return Source(fix, needs_its_digits_near_zero(root)) if isinstance(fix, Fix) else None
+
+
+# Its result is often below float16's range, and a root or a logarithm would show that.
+LOGS_OF_INCREMENTS = (log_of_increment, carried(_increment_at))
 
 
 def _masked_logs_before(root: Value) -> list[Value]:

@@ -18,7 +18,7 @@ from onnx_stable.rewriters.algebra.reading import (
 from onnx_stable.rewriters.algebra.rounding import is_coarse
 from onnx_stable.rewriters.algebra.sites import log_fix, stable_value, value_fix
 from onnx_stable.rewriters.algebra.terms import Logistic, Sum, Term, plain
-from onnx_stable.rewriters.explog.differences import log_of_increment
+from onnx_stable.rewriters.explog.differences import LOGS_OF_INCREMENTS
 from onnx_stable.rewriters.explog.ratios import is_logarithm
 from onnx_stable.rewriters.rule import Example, Finder, Fix, LeftAlone, Rule, finds, one_of
 
@@ -85,7 +85,7 @@ def sigmoid_overshoot(root: Value) -> Fix | None:
     "float32 misses 1e-5 below abs(x) = 0.006 and gives 0 below 6e-8",
     fixes=Example("Log(1 + x)", x=[1e-8]),
     leaves="Log(1.0001 + x)",
-    finders=(log_of_increment,),
+    finders=LOGS_OF_INCREMENTS,
     stays_finite=True,
     forms=("Log1p",),
 )

@@ -29,6 +29,7 @@ from onnx_stable.rewriters.algebra.reading import (
     read,
 )
 from onnx_stable.rewriters.algebra.reshaping import through_unit_axes
+from onnx_stable.rewriters.algebra.rounding import is_coarse
 from onnx_stable.rewriters.algebra.sites import GROWING, log_fix, reach_at
 from onnx_stable.rewriters.algebra.terms import GAUSSIAN, Term, holds_a, power_of_e
 from onnx_stable.rewriters.explog.barriers import barrier_after
@@ -79,13 +80,17 @@ def _log_of_exponentials(root: Value) -> _Site | None:
 
 
 def _only_cancels(site: _Site) -> bool:
-    """log(1 - t), with no identity for 1 - t. A t that overflows has no logarithm anyway."""
+    """log(a - t), with no identity for a - t. A t that overflows has no logarithm anyway."""
     total = site.core
     sign = total.coefficient * (1 if total is site.term else site.term.coefficient)
     addends = (
         [each * sign for each in total.sole.terms] if isinstance(total.sole, terms.Sum) else []
     )
-    one = [each for each in addends if each.is_constant and each.coefficient > 0]
+    is_accurate = not any(map(is_coarse, site.root.inputs))
+    plain = [
+        each for each in addends if each.is_constant or (is_accurate and not each.is_exponential)
+    ]
+    one = [each for each in plain if each.coefficient > 0]
     return bool(one) and all(each in one or (-each).is_nonnegative for each in addends)
 
 

@@ -21,7 +21,7 @@ from onnx_stable.rewriters.algebra.reading import (
     read,
 )
 from onnx_stable.rewriters.algebra.rounding import is_coarse
-from onnx_stable.rewriters.algebra.sites import value_fix
+from onnx_stable.rewriters.algebra.sites import DIVIDING, value_fix
 from onnx_stable.rewriters.explog.differences import differences_from
 from onnx_stable.rewriters.explog.logs import is_log_site
 from onnx_stable.rewriters.explog.ratios import value_site
@@ -189,7 +189,7 @@ def _formula_with_an_unknown_error(root: Value) -> list[Value]:
 
 UNMENDABLE = Hold(
     _formula_with_an_unknown_error,
-    frozenset(["Div", *LOGARITHMS]),
+    frozenset([*DIVIDING, "Mul", *LOGARITHMS]),
     f"its formula takes {UNKNOWN_ERROR}",
 )
 RULES = (shared_probability,)

@@ -1,4 +1,4 @@
-"""Keeps a float16 site's result in float32 while it may be too large for float16.
+"""Keeps a float16 site's result in float32 while float16 may not hold it.
 
 onnxruntime's CPU provider runs a float16 chain in float32. A Cast in the middle of it would turn
 a value that was finite there into infinity.
@@ -27,7 +27,7 @@ _FARTHEST = 8
 
 class Source(NamedTuple):
     fix: Fix
-    can_be_large: bool
+    leaves_float16: bool
 
 
 SourceAt = Callable[[Value], Source | None]
@@ -44,7 +44,7 @@ def _source(value: Value, source_at: SourceAt) -> tuple[Value, int] | None:
     if value.dtype != FLOAT16 or value.op in _PRODUCTS:  # weights stay in float16 from here on
         return None
     if site := _site(value, source_at):
-        return (value, 0) if site.can_be_large else None
+        return (value, 0) if site.leaves_float16 else None
     found = _behind(value, source_at)
     is_small = value.op == "Log" or (found and facts(value).size <= largest(FLOAT16))
     return None if is_small else found

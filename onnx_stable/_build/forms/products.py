@@ -81,7 +81,9 @@ def _exact(a: Scaled, b: Scaled) -> Scaled:
         if x.mantissa and x.scale:
             return Partial(*map(swap, Partial.of(x)))
         # Turned first, or onnxruntime moves the Transpose on, past the product that needs it.
-        return Partial.of(Scaled(x.mantissa and swap(x.mantissa), x.scale and swap(x.scale), x.tame))
+        return Partial.of(
+            Scaled(x.mantissa and swap(x.mantissa), x.scale and swap(x.scale), x.tame)
+        )
 
     def product(left: Partial, right: Partial) -> Partial:
         mantissas, levels = (_lined_up(*pair) for pair in zip(left, right, strict=True))
