@@ -122,7 +122,7 @@ def _log_of_product(evaluator: Evaluator, term: Term) -> Value:
     if scale and len(addends) > 1 and cancels_rounded_scales(term):
         scale = exponents.unless_cancelled(scale, addends)
     whole = Scaled(parts.mantissa, scale)
-    result = scaled.logarithm(whole, signed=not rest.is_nonnegative, divided=divides(rest)) + offset
+    result = scaled.logarithm(whole, signed=not rest.is_nonnegative, divided=divides(term)) + offset
     is_noise_at_one = parts.mantissa and _can_be_exactly_one(term)
     return scaled.without_rounding_of_one(result) if is_noise_at_one else result
 

@@ -34,7 +34,7 @@ from onnx_stable.rewriters.algebra.terms import (
 )
 
 _MOST_VISITED = 32
-KEEPING_ERROR = (SAME_SHAPE | BROADCASTING | REDUCING | SELECTING) - COMPARING - {"Log"}
+KEEPING_ERROR = (SAME_SHAPE | BROADCASTING | REDUCING | SELECTING | {"Pad"}) - COMPARING - {"Log"}
 _SCALING = SELECTING | CASTING | REDUCING | {"Abs", "Div", "Mul", "Neg", "Pow"}
 
 

@@ -36,6 +36,7 @@ from onnx_stable.rewriters.algebra.rounding import (
     needs_its_digits_near_zero,
 )
 from onnx_stable.rewriters.algebra.terms import (
+    Group,
     Softmax,
     Sum,
     Term,
@@ -97,6 +98,8 @@ def _added_to_one(root: Value, term: Term) -> Term | None:
 def _power_of_one_plus(term: Term) -> tuple[Term, float] | None:
     """t and n, for (1 + t)^n with a t that can be negative, so that no softplus serves."""
     match term:
+        case Term(coefficient=1, factors=((Group(inner), power),), exponent=()) if not power % 1:
+            return _power_of_one_plus(inner**power)
         case Term(factors=((Sum((one, t)) as total, power),), exponent=()) if one.is_constant:
             is_one = not power % 1 and term.coefficient * one.coefficient**power == 1
             return (t / one, power) if is_one and not is_nonnegative(total) else None

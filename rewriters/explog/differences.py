@@ -36,7 +36,7 @@ from onnx_stable.rewriters.algebra.reading import (
 from onnx_stable.rewriters.algebra.rounding import (
     divides_out_its_own_error,
     is_coarse,
-    needs_its_digits_near_zero,
+    is_magnified,
 )
 from onnx_stable.rewriters.algebra.sites import stable_value
 from onnx_stable.rewriters.algebra.terms import Choice, Extreme, plain, power_of_e
@@ -143,7 +143,7 @@ def log_of_increment(root: Value) -> Fix | None:
 
 def _increment_at(root: Value) -> Source | None:
     fix = log_of_increment.find(root) if root.op == "Sub" else None
-    return Source(fix, needs_its_digits_near_zero(root)) if isinstance(fix, Fix) else None
+    return Source(fix, is_magnified(root)) if isinstance(fix, Fix) else None
 
 
 # Its result is often below float16's range, and a root or a logarithm would show that.

@@ -21,7 +21,7 @@ from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.rule import Finder, Fix
 
 _PRODUCTS = CONTRACTIONS | {"Conv"}
-_CARRYING = (CHAINED - {"Softmax"}) | _PRODUCTS
+_CARRYING = (CHAINED - {"Softmax"}) | _PRODUCTS | {"Pad"}
 _FARTHEST = 8
 
 

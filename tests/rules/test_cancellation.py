@@ -143,3 +143,92 @@ def test_a_new_form_is_not_taken_apart_for_the_sake_of_its_reader():
         return op.Sum(*[(exp(z - z.max()) * log(1 + exp(x))) ** -0.5] * 3)
 
     assert [site.rule for site in rewritten(sketch(form, F16, shape=ROW)).sites] == ["softplus"]
+
+
+def shares(terms):
+    return terms / terms.sum()
+
+
+def test_a_power_of_a_softmax_does_not_round_its_logits(mode):
+    def form(x, z):
+        share = shares((softmax(z) ** 2) ** 5 * exp(x))
+        return log(share + op.Pad(op.Slice(share, [1], [6], [1]), [0, 1, 0, 0]))
+
+    x, z = np.random.default_rng(0).uniform(-0.5, 0.5, (2, 8, 6)).astype(F32)
+    assert_kept(sketch(form), {"x": x, "z": z + 700}, mode)
+
+
+def test_unequal_exponents_in_the_thousands_cancel_exactly(mode):
+    def form(x, y):
+        ratio = op.Max(sigmoid(y), e := exp(x - x.max())) / e
+        return op.Max(ratio, sigmoid(y)) / ratio
+
+    x, y = np.random.default_rng(0).uniform(-1e4, -1e3, (2, 8, 6)).astype(F32)
+    assert_fixed(sketch(form), {"x": x * 3, "y": y / 2}, mode)
+
+
+def test_a_gaussian_tail_that_a_matrix_product_divides_out(mode):
+    model = sketch(lambda x, y: (q := 1 - 0.5 * (1 + op.Erf(y))) @ (softmax(x) / q).T, shape=(1, 3))
+    x, y = [[39.9152, 34.3246, 39.0983]], [[36.9624, 36.737, 39.2322]]
+    assert_fixed(model, {"x": np.array(x, F32), "y": np.array(y, F32)}, mode)
+
+
+def test_float16_does_not_round_an_exponent_that_cancels(mode):
+    def form(x, y):
+        p = (e := exp(x - x.max())) / (1 + e) / x
+        return log(p @ (softmax(y) / p).T)
+
+    x = [[120.75, 0.34, 120.625], [120.625, 0.28, 120.6875], [120.6875, 0.15, 120.5]]
+    feeds = {"x": np.array(x, F16), "y": np.array([[60.65625, 60.53125, 60.71875]] * 3, F16)}
+    assert_fixed(sketch(form, F16, shape=(3, 3)), feeds, mode)
+
+
+def test_a_share_whose_weights_and_logits_are_the_largest_numbers(mode):
+    model = sketch(lambda x: log(shares(softmax(x) * op.Abs(x))), shape=ROW)
+    assert_fixed(model, {"x": np.array([[3.4e38, 3.4e38, 3e38, 1]], F32)}, mode)
+
+
+def test_logits_that_a_share_holds_twice_are_not_doubled(mode):
+    model = sketch(lambda x: shares(softmax(x) * exp(x)), shape=ROW)
+    assert_fixed(model, {"x": np.array([[3e38, 2e38, 0, -1e38]], F32)}, mode)
+
+
+def test_one_less_the_root_of_a_probability(mode):
+    model = sketch(lambda x: log(1 - op.Sqrt(1 - sigmoid(x))), shape=ROW)
+    assert_fixed(model, {"x": np.array([[-99.4569, -300, 0, 20]], F32)}, mode)
+
+
+@pytest.mark.parametrize("power", [2, -3])
+def test_the_logarithm_of_a_power_near_one_keeps_its_digits(power, mode):
+    model = sketch(lambda x, y: log((1 - (1 - op.Tanh(x) ** 2) * exp(y)) ** power), shape=ROW)
+    x, y = [[86.5, 60, 3, 0.5]], [[89.25, 110, 0, -0.5]]
+    feeds = {"x": np.array(x, F32), "y": np.array(y, F32)}
+    assert_fixed(model, feeds, mode, atol=0)
+
+
+def test_a_logarithm_that_only_cancels_is_no_site():
+    assert not rewritten(sketch(lambda x, y: log(op.Abs(y) - exp(x)))).sites
+
+
+@pytest.mark.parametrize(
+    "parts", [lambda y, z: (sigmoid(y), sigmoid(z)), lambda y, z: (1, softmax(z))]
+)
+def test_a_gated_mixture(parts, mode):
+    def form(x, y, z):
+        first, second = parts(y, z)
+        return log(sigmoid(x) * first + (1 - sigmoid(x)) * second)
+
+    sizes = [-np.inf, -1e30, -200, -17, -1, 0, 0.3, 4, 17, 200, 1e30, np.inf]
+    grid = np.array(np.meshgrid(sizes, sizes, sizes[1:-1]), F32).reshape(3, -1, 4)
+    assert_fixed(sketch(form, shape=("rows", 4)), dict(zip("xyz", grid, strict=True)), mode)
+
+
+def test_a_gated_mixture_keeps_the_digits_of_a_logarithm_near_zero(mode):
+    model = sketch(lambda x, y, z: log(sigmoid(x) * sigmoid(y) + (1 - sigmoid(x)) * sigmoid(z)))
+    x = np.array([[8, 12, 20, 40, -15, -30]], F32)
+    assert_fixed(model, {"x": x, "y": x + 1, "z": -x / 2 - 1}, mode, atol=0)
+
+
+def test_a_quotient_by_a_probability_of_zero_has_no_sign_to_lose(mode):
+    model = sketch(lambda x, w: log(op.Abs(w) / ((1 - sigmoid(x)) - 1)), shape=ROW)
+    assert_kept(model, {"x": np.full(ROW, -np.inf, F32), "w": WEIGHTS}, mode)

@@ -303,3 +303,28 @@ def test_the_logarithm_of_a_maximum_less_that_of_its_winner_is_exactly_zero(mode
 def test_no_logarithm_is_mended_beside_what_has_to_stay(form, mode):
     result = rewritten(sketch(form, shape=(3, 3)), mode)
     assert result.skipped and not result.sites
+
+
+def test_a_product_along_an_axis_passes_on_the_doubt_in_its_factors():
+    model = sketch(lambda x, y: log(exp(x) + (op.Sin(sigmoid(y)) + exp(x)).reduce("ReduceProd")))
+    result = rewritten(model)
+    assert not result.sites and "no stable form" in result.skipped[-1].reason
+
+
+@pytest.mark.parametrize("divided", [lambda a, b: a * op.Reciprocal(b), lambda a, b: a * b**-1])
+def test_a_formula_is_held_whole_however_its_division_is_spelled(divided):
+    model = sketch(lambda x, y: divided(exp(x), exp(x) * log(sigmoid(x) + sigmoid(y))))
+    assert not rewritten(model).sites
+
+
+def test_a_logarithm_that_is_held_is_not_taken_for_mended():
+    """Each round once found new sites in the last one's forms, until memory ran out."""
+
+    def form(x, y):
+        a = log((y * exp(x)).sum())
+        b = log(a * (0.5 * (1 + op.Erf(a * 0.70710678))) + 0.3989423 * exp(-0.5 * a * a))
+        return log(1 + b) / b
+
+    result = rewritten(sketch(form))
+    assert [site.rule for site in result.sites] == ["exprel"]
+    assert len(result.model.graph.node) < 100

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from harness import assert_fixed, rewritten, run_node_by_node
+from harness import assert_fixed, assert_kept, rewritten, run_node_by_node
 from sketch import F16, F32, exp, log, op, op_types, sigmoid, sketch, softmax, tanh
 
 import onnx_stable
@@ -302,3 +302,15 @@ def test_rotary_positions(angle):
     (after,) = run_node_by_node(rewritten(model, enable=["half-angles"]).model, feeds)
     true = np.tile(np.cos(feeds["n"] * FREQUENCIES.astype(np.float64)), after.shape[1] // 3)
     assert np.abs(after - true).max() < 1e-3 < 0.1 < np.abs(before - true).max()
+
+
+def test_a_softmax_keeps_the_subnormal_share_that_the_cpu_provider_kept(mode):
+    model = sketch(lambda x, z: (exp(x) ** 3) ** -0.5 @ softmax(z), F16, 21, shape=(2, 2))
+    feeds = {"x": np.full((2, 2), -200, F16), "z": np.array([[-200, -100], [0, 0]], F16)}
+    assert_kept(model, feeds, mode)
+
+
+def test_the_tiny_logarithm_of_an_increment_reaches_its_root_unrounded(mode):
+    model = sketch(lambda x, y: (log(exp(y) + x * 2**-14) - log(exp(y))) ** -0.5, F16, shape=(1, 3))
+    feeds = {"x": np.array([[0.0022, 0.001, 0.003]], F16), "y": np.zeros((1, 3), F16)}
+    assert_fixed(model, feeds, mode)

@@ -8,6 +8,9 @@ from sketch import F32, F64, log, op, op_types, parsed, sigmoid, sketch, softmax
 from truth import truth
 
 import onnx_stable
+from onnx_stable._build.builder import builder_of
+from onnx_stable._engine import rewrite_model
+from onnx_stable.rewriters.rule import Example, Fix, Rule, RuleSet, finds
 
 X = extreme_rows(F32)
 LOG_SIGMOID = sketch(lambda x: log(sigmoid(x)))
@@ -324,3 +327,18 @@ def test_a_long_chain_of_moves_needs_no_stack():
 
     after = op_types(onnx_stable.rewrite(sketch(function), "custom").model)
     assert after == ["StableLogSoftmax"] + ["Transpose"] * 3000
+
+
+def test_a_rule_that_breeds_its_own_sites_is_stopped_and_reported():
+    asked = []
+
+    @Rule("breeding", "", "", fixes=Example("Sin(x)", x=[1]), leaves="x")
+    @finds("Sin")
+    def thrice(root):
+        asked.append(root)
+        x, builder = root.inputs[0], builder_of(root)
+        return Fix(lambda: sum((builder.op("Sin", x + n) for n in (1, 2, 3)), x), lambda _: False)
+
+    outcome = rewrite_model(sketch(lambda x: op.Sin(x)), RuleSet.of(thrice))
+    assert not outcome.sites and "taken for a naive one" in outcome.skipped[0].reason
+    assert len(asked) < 3**3
