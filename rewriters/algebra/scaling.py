@@ -200,6 +200,8 @@ def _scaled_atom(evaluator: Evaluator, atom: Atom) -> Scaled:
             pass  # its logarithm is exact
         case Reduced(op, inner, axes, keep) if op != "ReduceProd":
             total = scaled.total(parts(inner), axes, keep, op)
+            if not evaluator.falls_back:
+                return total
             mantissa = evaluator.unless_skipped(total.any_part, atom, scaled.level(parts(inner)))
             return replace(total, mantissa=mantissa)
         case Reduced("ReduceProd", inner, axes, keep) if not inner.is_nonnegative:
