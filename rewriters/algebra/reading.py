@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 
 from onnx_stable._analysis.facts import length_along
-from onnx_stable._analysis.idioms import clip_limits, without_casts
+from onnx_stable._analysis.idioms import as_log_of_increment, clip_limits, without_casts
 from onnx_stable._analysis.recurrences import is_running_product
 from onnx_stable._analysis.safeguards import is_safeguarded
 from onnx_stable._build.builder import builder_of
@@ -412,8 +412,8 @@ def _undone(total: Value) -> Term | None:
 
 @_reads("Add", "Sub", "Sum", "Mean")
 def _sum(value: Value) -> Term | None:
-    if value.op == "Sub" and is_mirrored(value):
-        return None
+    if value.op == "Sub" and (is_mirrored(value) or as_log_of_increment(value)):
+        return None  # taken apart, the two would no longer cancel
     if (own := _undone(value)) is not None:
         return _if_exponential(own, own)
     terms = [_settled(each) for each in value.inputs]

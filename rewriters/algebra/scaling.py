@@ -209,6 +209,12 @@ def _scaled_atom(evaluator: Evaluator, atom: Atom) -> Scaled:
             sign = builder.op("Sign", _spread(factors)[0])
             size = builder.reduce("ReduceSum", scaled.level(factors), axes, keep)
             return Scaled(builder.reduce("ReduceProd", sign, axes, keep), size, tame=True)
+        case Reduced("ReduceProd", inner, axes, keep) if evaluator.has_exact_scales:
+            mantissa, scale = _spread(parts(inner))
+            whole = scaled.shift_for(scale, 0)  # whose sum is exact
+            rest = scaled.level(Scaled(parts(inner).mantissa and mantissa, scale - whole))
+            large, small = (builder.reduce("ReduceSum", x, axes, keep) for x in (whole, rest))
+            return scaled.times_exp(Scaled(None, large, tame=True), small)
         case Cumulative(inner, axis, exclusive, reverse):
             steps = parts(inner)
             sums = running.cumulative_sum(steps, axis, exclusive=exclusive, reverse=reverse)

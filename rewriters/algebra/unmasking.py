@@ -126,7 +126,7 @@ def _from_peak(evaluator: Evaluator, term: Term, axes: Axes, is_guarded: bool) -
 def _split(evaluator: Evaluator, value: Value, *, is_rounded: bool) -> Unmasked:
     x = evaluator.lift_exponent(value)
     # Whole numbers have exact sums, so that unequal masks in the thousands cancel too.
-    fraction = saturated(x) - floor(saturated(x)) if evaluator.has_exact_scales else 0
+    fraction = saturated(x) - floor(saturated(x))
     ordinary = where(abs(x) > LEAST_MASK, fraction, x)  # a NaN stays, as a mask may be dropped
     return Unmasked(power_of_e(ordinary), (((x - ordinary) * (1 / _UNIT), 1),), is_rounded)
 

@@ -232,3 +232,27 @@ def test_a_gated_mixture_keeps_the_digits_of_a_logarithm_near_zero(mode):
 def test_a_quotient_by_a_probability_of_zero_has_no_sign_to_lose(mode):
     model = sketch(lambda x, w: log(op.Abs(w) / ((1 - sigmoid(x)) - 1)), shape=ROW)
     assert_kept(model, {"x": np.full(ROW, -np.inf, F32), "w": WEIGHTS}, mode)
+
+
+def test_a_larger_site_does_not_take_the_logarithm_of_an_increment_apart(mode):
+    def form(x, y):
+        p = sigmoid(y)
+        return p * ((log(p) - log(p + p * 1e-6)) / softmax(x)).reduce("ReduceProd")
+
+    feeds = {"x": np.array([[0, -1, -60]], F32), "y": np.array([[-2, -28.35, -30.3]], F32)}
+    assert_fixed(sketch(form, shape=(1, 3)), feeds, mode, atol=0)
+
+
+def test_logits_that_arrive_beside_a_mask_keep_their_fractions(mode):
+    def form(x):
+        return log(shares(softmax(op.Where(np.arange(6) < 3, x, -1e4)) * softmax(x)))
+
+    x = np.random.default_rng(0).uniform(-1e4, -9998, (8, 6)).astype(F32)
+    assert_kept(sketch(form), {"x": x}, mode)
+
+
+def test_a_product_along_an_axis_over_one_of_its_factors(mode):
+    model = sketch(lambda x: sigmoid(x).reduce("ReduceProd") / sigmoid(x))
+    x = np.random.default_rng(0).normal(size=(8, 6)).astype(F32)
+    x[:, 1] -= 900
+    assert_fixed(model, {"x": x}, mode, atol=0)
