@@ -140,7 +140,10 @@ def _log_of_power(evaluator: Evaluator, term: Term) -> Value | None:
         total = share_of(share)
         assert isinstance(total, Reduced)
         # A share near 1 then has no rounding that a power, or the logarithm, makes much of.
-        if power != 1 or total.inner.factors:
+        # Under a mask that is carried apart, one infinite weight would make its whole row NaN.
+        weights = [atom for atom, _ in total.inner.factors]
+        is_safe = weights and not cancels_a_mask(share)
+        if power != 1 or is_safe or any(atom.is_exponential for atom in weights):
             return evaluator.normalised(share, total, reductions.log_of_shares) * power
     match term:
         case Term(factors=((Group(inner), power),), exponent=()) if power != 1 and power % 2 == 1:

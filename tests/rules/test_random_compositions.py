@@ -207,6 +207,7 @@ ONCE_HARMED = {
     "a float16 divisor that is left alone, and that a later site reads too": {37295: 1},
     "a probability that is held, and that another site would make exact": {14670: 1},
     "a large float16 site that a maximum reads": {13034: 1},
+    "a plain weight that is infinite, under a mask that is carried apart": {26651: 1},
     "exponents that cancel, and take their shape with them": {24486: 1},
     "the inverse root of a 0 that a guard had made negative": {34777: 1},
 }
