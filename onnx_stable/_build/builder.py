@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any, Protocol, cast
 
 import numpy as np
@@ -53,6 +53,7 @@ class Builder:
         self.blends = not target.custom  # the library has a quick Where, in its tiles
         self.carried: dict[Value, Callable[[], Sequence[Value]]] = {}  # by the twins of states
         self.is_site: Callable[[Value], bool] = lambda value: False  # the plan answers this
+        self.held: Container[Value] = ()  # the sites that a hold keeps as they are
         self._planned: dict[Hashable, Node] = {}
         self._constants: dict[Hashable, Value] = {}
 

@@ -73,7 +73,7 @@ class Plan:
         self._memo = graph.memo
         self._held: dict[Value, Refusal] = {}
         if held := _held_sites(rules, graph):
-            self._held = held
+            self._held = builder.held = held
             self._memo.forget(keeping=uniform)  # some answers counted on those being mended
         self._walk(graph)
         del self._read, self._settled  # large, and the edit is where memory peaks

@@ -35,7 +35,8 @@ SourceAt = Callable[[Value], Source | None]
 
 @memoized
 def _site(value: Value, source_at: SourceAt) -> Source | None:
-    return source_at(value) if value.dtype == FLOAT16 else None
+    is_open = value.dtype == FLOAT16 and value.same not in builder_of(value).held
+    return source_at(value) if is_open else None
 
 
 @memoized

@@ -208,6 +208,7 @@ ONCE_HARMED = {
     "a probability that is held, and that another site would make exact": {14670: 1},
     "a large float16 site that a maximum reads": {13034: 1},
     "a plain weight that is infinite, under a mask that is carried apart": {26651: 1},
+    "a float16 site that is held, and that a later reader would compute in float32": {39920: 1},
     "exponents that cancel, and take their shape with them": {24486: 1},
     "the inverse root of a 0 that a guard had made negative": {34777: 1},
 }
