@@ -11,9 +11,7 @@ from onnx_stable._graph.constants import split_constant
 from onnx_stable._graph.memo import Unsupported, memoized
 from onnx_stable._graph.operators import EXPONENTIAL
 from onnx_stable._graph.values import Value
-from onnx_stable.rewriters.algebra.cancelling import (
-    needs_exact_scales,
-)
+from onnx_stable.rewriters.algebra.cancelling import needs_exact_scales
 from onnx_stable.rewriters.algebra.doubts import (
     UNKNOWN_ERROR,
     doubt_in,

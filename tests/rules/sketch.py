@@ -114,6 +114,10 @@ op = _Operators()
 exp, log, sigmoid, tanh = op.Exp, op.Log, op.Sigmoid, op.Tanh
 
 
+def normalised(terms, axes=-1):
+    return terms / terms.sum(axes)
+
+
 def softmax(x, axis=-1):
     return op.Softmax(x, axis=axis)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from harness import assert_fixed, assert_kept, is_right, rewritten, run
-from sketch import F16, F32, exp, log, op, sigmoid, sketch, softmax
+from sketch import F16, F32, exp, log, normalised, op, sigmoid, sketch, softmax
 from truth import truth
 
 WEIGHTS = np.array([[1.5, 0.9, 0.56, 0.52]], F32)
@@ -145,13 +145,9 @@ def test_a_new_form_is_not_taken_apart_for_the_sake_of_its_reader():
     assert [site.rule for site in rewritten(sketch(form, F16, shape=ROW)).sites] == ["softplus"]
 
 
-def shares(terms):
-    return terms / terms.sum()
-
-
 def test_a_power_of_a_softmax_does_not_round_its_logits(mode):
     def form(x, z):
-        share = shares((softmax(z) ** 2) ** 5 * exp(x))
+        share = normalised((softmax(z) ** 2) ** 5 * exp(x))
         return log(share + op.Pad(op.Slice(share, [1], [6], [1]), [0, 1, 0, 0]))
 
     x, z = np.random.default_rng(0).uniform(-0.5, 0.5, (2, 8, 6)).astype(F32)
@@ -184,12 +180,12 @@ def test_float16_does_not_round_an_exponent_that_cancels(mode):
 
 
 def test_a_share_whose_weights_and_logits_are_the_largest_numbers(mode):
-    model = sketch(lambda x: log(shares(softmax(x) * op.Abs(x))), shape=ROW)
+    model = sketch(lambda x: log(normalised(softmax(x) * op.Abs(x))), shape=ROW)
     assert_fixed(model, {"x": np.array([[3.4e38, 3.4e38, 3e38, 1]], F32)}, mode)
 
 
 def test_logits_that_a_share_holds_twice_are_not_doubled(mode):
-    model = sketch(lambda x: shares(softmax(x) * exp(x)), shape=ROW)
+    model = sketch(lambda x: normalised(softmax(x) * exp(x)), shape=ROW)
     assert_fixed(model, {"x": np.array([[3e38, 2e38, 0, -1e38]], F32)}, mode)
 
 
@@ -245,7 +241,7 @@ def test_a_larger_site_does_not_take_the_logarithm_of_an_increment_apart(mode):
 
 def test_logits_that_arrive_beside_a_mask_keep_their_fractions(mode):
     def form(x):
-        return log(shares(softmax(op.Where(np.arange(6) < 3, x, -1e4)) * softmax(x)))
+        return log(normalised(softmax(op.Where(np.arange(6) < 3, x, -1e4)) * softmax(x)))
 
     x = np.random.default_rng(0).uniform(-1e4, -9998, (8, 6)).astype(F32)
     assert_kept(sketch(form), {"x": x}, mode)

@@ -18,6 +18,7 @@ from sketch import (
     Graph,
     exp,
     log,
+    normalised,
     op,
     op_types,
     parsed,
@@ -34,10 +35,6 @@ MASK = np.array([1.0, 0, 1, 1, 0, 1])
 SIGNED = np.array([1.0, -0.5, 2, -0.25, 0, 3])
 VALUES = np.random.default_rng(1).normal(size=(6, 3))
 TRANSITIONS = np.exp(np.random.default_rng(2).normal(size=(6, 40)))
-
-
-def normalised(e, axes=-1):
-    return e / e.sum(axes)
 
 
 def as_jax_broadcasts(total):

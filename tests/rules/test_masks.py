@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from harness import is_right, rewritten, run
-from sketch import F16, F32, F64, exp, log, op, op_types, sigmoid, sketch, softmax
+from sketch import F16, F32, F64, exp, log, normalised, op, op_types, sigmoid, sketch, softmax
 from truth import truth
 
 LOWEST = float(np.finfo(F32).min)
@@ -21,10 +21,6 @@ SPELLINGS = {
     "clamped logarithm": lambda x, legal, bias: x + op.Max(log(legal), -1e30),
     "input": lambda x, legal, bias: x + bias,
 }
-
-
-def normalised(e, axis=-1):
-    return e / e.sum(axis)
 
 
 def log_p(x, axis=-1):

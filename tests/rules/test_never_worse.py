@@ -12,7 +12,7 @@ from harness import (
     run_node_by_node,
     session,
 )
-from sketch import F16, F32, exp, log, op, sigmoid, sketch, softmax
+from sketch import F16, F32, exp, log, normalised, op, sigmoid, sketch, softmax
 from truth import truth
 
 TAIL = np.array([[-15, -16.5, -14, -17]], F32)  # where onnxruntime's Sigmoid is far off
@@ -168,10 +168,6 @@ MASKED = {
     "x": np.array([[3, -12, 0.5, 1], [3, -12, 0.5, 1]], F32),
     "mask": np.array([[-1e9] * 4, [0, -1e9, 0, -1e9]], F32),
 }
-
-
-def normalised(e):
-    return e / e.sum()
 
 
 @pytest.mark.parametrize("outer", [log, op.Identity])

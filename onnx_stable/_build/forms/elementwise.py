@@ -32,7 +32,7 @@ _WIDE_LOG1P_EDGE = 0.05  # the same for float64, with one more term
 
 
 def rounding_of_sum(a: Value, b: Value) -> Value:
-    """What a + b loses to rounding, exactly (Knuth's two-sum). It is finite unless one is NaN."""
+    """What a + b loses to rounding, exactly (Knuth's two-sum). It is finite if neither is NaN."""
 
     def two_sum(first: Value, second: Value) -> Value:
         of_second = (first + second) - first
