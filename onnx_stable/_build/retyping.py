@@ -86,6 +86,7 @@ def unrounded(value: Value) -> Value:
     for each in sorted(chain, key=lambda each: each.serial):
         op = traits(each.op)
         is_exact = op.moves or (op.is_exact and op.layout is not Layout.REDUCE and not op.decides)
-        if not is_exact or not inexact.isdisjoint(each.inputs):
+        reads_a_site = any(x.dtype == FLOAT16 and builder_of(x).is_site(x) for x in each.inputs)
+        if not is_exact or reads_a_site or not inexact.isdisjoint(each.inputs):
             inexact.add(each)
     return widened(value, inexact.__contains__) if value in inexact else value

@@ -254,7 +254,8 @@ def _held_sites(rules: RuleSet, graph: Graph) -> dict[Value, Refusal]:
     for hold in (each for each in rules.holds if each.roots & graph.operators):
         nodes = (node for scope in graph.scopes for node in scope.nodes if node.op in hold.roots)
         for root in (each for node in nodes for each in node.outputs[:1]):
-            held |= dict.fromkeys(hold.find(root), Refusal(hold.reason))
+            if (found := [*hold.find(root)]) and root in graph.live:
+                held |= dict.fromkeys(found, Refusal(hold.reason))
     return held
 
 

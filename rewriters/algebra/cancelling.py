@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 
+from onnx_stable._analysis.idioms import peak_axes
 from onnx_stable._graph.constants import is_fixed
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import SELECTING
@@ -67,6 +68,27 @@ def divides(term: Term) -> bool:
     return any(power < 0 or any(map(divides, atom.operands)) for atom, power in term.factors)
 
 
+@memoized
+def has_an_inner_pole(term: Term, is_inner: bool = False) -> bool:
+    """Is a divisor or a root part of a larger atom, or itself made of other atoms?
+
+    Where its parts are 0 or infinite, the order of the steps decides the sign, or gives NaN.
+    """
+    for atom, power in term.factors:
+        if atom.is_exponential and (power < 0 or power % 1):
+            parts = (each for operand in atom.operands for each, _ in operand.factors)
+            if is_inner or any(map(_is_compound, parts)):
+                return True
+        if any(has_an_inner_pole(each, True) for each in atom.operands):
+            return True
+    return False
+
+
+def _is_compound(atom: Atom) -> bool:
+    is_bare_total = isinstance(atom, Reduced) and not atom.inner.factors
+    return atom.is_exponential and not is_bare_total
+
+
 def share_of(term: Term) -> Sum | Reduced | None:
     """For a multiple of t / (t + ...) or of t / sum(t): the divisor."""
     for atom, power in term.factors:
@@ -122,8 +144,8 @@ def with_its_part_whole(term: Term) -> Term:
 
 @memoized
 def _origin(value: Value) -> Value:
-    """Of an exponent that was moved about or masked."""
-    if value.op in SELECTING:
+    """Of an exponent that was moved about, masked, or shifted by its maximum."""
+    if value.op in SELECTING or (value.op == "Sub" and peak_axes(value)):
         return _origin(value.inputs[0])
     if value.op in ("Add", "Where"):
         computed = [each for each in value.inputs[-2:] if not is_fixed(each)]
@@ -211,15 +233,27 @@ def opposes_its_operands(product: MatMul, *, is_masked: bool) -> bool:
     pairs = (product.left, product.right), (product.right, product.left)
     is_rounded = is_masked or any(t.factors or count_of_roundings(t) for t in product.operands)
     return is_rounded and any(
-        reach(a).large and reach(b).small and any(not is_above for _, is_above in _sources(a))
-        for a, b in pairs
+        reach(a).large and reach(b).small and _is_divided_by(a, b) for a, b in pairs
     )
+
+
+def _is_divided_by(large: Term, small: Term) -> bool:
+    is_normalised = holds_a(small, Softmax) and _sources(small) & _sources(large)
+    return bool(is_normalised) or any(not is_above for _, is_above in _sources(large))
+
+
+def _rounds_alike(term: Term) -> bool:
+    """A share's part does, on both sides. That is enough unless its rivals hold it too."""
+    whole = share_of(term)
+    if not isinstance(whole, Sum):
+        return whole is not None
+    pairs = itertools.combinations(whole.terms, 2)
+    return not any(a.power_of(atom) for a, b in pairs for atom, _ in b.factors if atom.is_exponential)
 
 
 def needs_exact_scales(term: Term) -> bool:
     """Rounded, two scales near 50 leave 4e-6, which is most of a logarithm near 0."""
     if term.sole and not any(each.factors for each in term.sole.operands):
         return False  # most sites, told at a glance
-    is_share = share_of(term) is not None  # its part rounds alike on both sides
-    cancels = not is_share and count_of_roundings(term) > 1 and divides_by_its_own_part(term)
+    cancels = not _rounds_alike(term) and count_of_roundings(term) > 1 and divides_by_its_own_part(term)
     return cancels or subtracts_rounded_terms(term)

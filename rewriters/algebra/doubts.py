@@ -26,6 +26,7 @@ from onnx_stable.rewriters.algebra.reading import is_read_through, log_argument
 from onnx_stable.rewriters.algebra.rounding import KEEPING_ERROR, inexact_sources, is_coarse
 from onnx_stable.rewriters.algebra.terms import (
     Cumulative,
+    Far,
     Logistic,
     MatMul,
     Moved,
@@ -88,6 +89,8 @@ def _loss(term: Term, is_magnified: bool, is_lifted: bool) -> _Loss:
             is_unknown = (magnifies or is_divisor) and not _has_digits_near_zero(atom.value)
             found.append(_Loss.UNKNOWN if is_unknown else _Loss.KNOWN)
         elif isinstance(atom, Plain) and lifts and _is_product(atom.value):
+            found.append(_Loss.KNOWN)
+        elif isinstance(atom, Far) and lifts and _is_of_exponentials(atom.value.inputs[0]):
             found.append(_Loss.KNOWN)
     return max(found)
 

@@ -8,12 +8,15 @@ from onnx_stable._build.builder import builder_of, clip, where
 from onnx_stable._build.retyping import lifted, unrounded, widened
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import FLOAT16
+from onnx_stable._graph.formats import largest
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import CHAINED, EXPONENTIAL, POINTWISE, REDUCING
 from onnx_stable._graph.shapes import shape_of
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
+from onnx_stable.rewriters.algebra.cancelling import has_an_inner_pole
 from onnx_stable.rewriters.algebra.reading import (
+    LOGARITHMS,
     follows_exponential,
     is_read_through,
     read,
@@ -72,7 +75,14 @@ def with_cancelled(root: Value, term: Term, result: Value, *, falls_back: bool) 
     for x in (*near, *far):
         zeros = clip(builder.cast(x, result.dtype), 0, 0)
         result += zeros if x in near else builder.reduce("ReduceSum", zeros, Axes(), False)
-    return or_as_written(root, result) if falls_back or far else result
+    return backed(root, term, result, is_in_doubt=falls_back or bool(far))
+
+
+def backed(root: Value, term: Term, result: Value, *, is_in_doubt: bool) -> Value:
+    """The result, with as much of the model's own value behind it as the term needs."""
+    if has_an_inner_pole(term) and builder_of(root).has("Where"):
+        return finite_or_as_written(root, result)
+    return or_as_written(root, result) if is_in_doubt else result
 
 
 def _is_of_the_formula(value: Value) -> bool:
@@ -100,11 +110,25 @@ def _unrounded(value: Value) -> Value:
     return lifted(unrounded(value))
 
 
+def _as_written(root: Value, dtype: int) -> Value:
+    builder = builder_of(root)
+    naive = builder.cast(builder.repeat(root, [*map(_unmended, root.inputs)]), dtype)
+    if root.dtype != FLOAT16 or root.op in LOGARITHMS:
+        return naive
+    # Until that Cast came between, the CPU provider kept a value that is too large for float16.
+    wide = builder.cast(widened(root, _is_read_in_float16, _unrounded), dtype)
+    return where(wide * clip(naive, -1, 1) > largest(FLOAT16), wide, naive)
+
+
+def _unless_nan(first: Value, second: Value) -> Value:
+    return where(builder_of(first).op("IsNaN", first), second, first)
+
+
 def or_as_written(root: Value, result: Value) -> Value:
     """Where the result is in doubt, the model's own is as good, and may be infinite."""
-    builder = builder_of(root)
-    if root.dtype == FLOAT16:  # the CPU provider kept it in float32, until a Cast came between
-        naive = widened(root, _is_read_in_float16, _unrounded)
-    else:
-        naive = builder.repeat(root, [*map(_unmended, root.inputs)])
-    return where(builder.op("IsNaN", result), builder.cast(naive, result.dtype), result)
+    return _unless_nan(result, _as_written(root, result.dtype))
+
+
+def finite_or_as_written(root: Value, result: Value) -> Value:
+    """Likewise where it is infinite, unless the model has NaN there."""
+    return _unless_nan(or_as_written(root, result + clip(result - result, 0, 0)), result)

@@ -68,7 +68,7 @@ from onnx_stable.rewriters.algebra.unmasking import unmasked
 if TYPE_CHECKING:
     from onnx_stable.rewriters.algebra.evaluation import Evaluator
 
-_MOST_TAME_FACTORS = 3
+_MOST_TAME_FACTORS, _MOST_RAISED = 3, 8
 ORDINARY_CONSTANT = 4.0  # the logarithm of the largest that can stay in a mantissa
 
 
@@ -152,7 +152,9 @@ def expanded(value: Value, sizes: Sequence[Value]) -> Value:
 
 
 def _scaled_factor(evaluator: Evaluator, atom: Atom, power: float) -> Scaled:
-    if abs(power) > _MOST_TAME_FACTORS and is_nonnegative(atom):
+    # The logarithm of a vast mantissa is rounded, and the power would multiply that.
+    most = _MOST_RAISED if isinstance(atom, Plain | Softplus) else _MOST_TAME_FACTORS
+    if abs(power) > most and is_nonnegative(atom):
         return Scaled(None, evaluator.log(atom.as_term()))
     return _scaled_atom(evaluator, atom)
 

@@ -19,7 +19,7 @@ from onnx_stable.rewriters.algebra.doubts import (
     unless_moved,
 )
 from onnx_stable.rewriters.algebra.evaluation import evaluator_for
-from onnx_stable.rewriters.algebra.fallbacks import or_as_written, with_cancelled
+from onnx_stable.rewriters.algebra.fallbacks import backed, with_cancelled
 from onnx_stable.rewriters.algebra.reach import Reach, reach, safe_exponent
 from onnx_stable.rewriters.algebra.reading import (
     LOGARITHMS,
@@ -134,7 +134,7 @@ def _fix(root: Value, term: Term, *, is_logged: bool, sign: int = 1) -> Fix:
             raise Unsupported(f"it takes {UNKNOWN_ERROR}")
         if not is_logged or root.op in LOGARITHMS:
             return with_cancelled(root, term, result, falls_back=bool(doubt))
-        return or_as_written(root, result * sign) if doubt else result * sign
+        return backed(root, term, result * sign, is_in_doubt=bool(doubt))
 
     return Fix(build, is_read_through, remark=doubt and f"{_PARTIAL} {doubt}")
 
