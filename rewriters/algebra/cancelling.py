@@ -7,6 +7,7 @@ import math
 
 from onnx_stable._analysis.idioms import peak_axes
 from onnx_stable._graph.constants import is_fixed
+from onnx_stable._graph.dtypes import HALVES
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import SELECTING
 from onnx_stable._graph.values import Value
@@ -75,18 +76,19 @@ def has_an_inner_pole(term: Term, is_inner: bool = False) -> bool:
     Where its parts are 0 or infinite, the order of the steps decides the sign, or gives NaN.
     """
     for atom, power in term.factors:
-        if atom.is_exponential and (power < 0 or power % 1):
-            parts = (each for operand in atom.operands for each, _ in operand.factors)
-            if is_inner or any(map(_is_compound, parts)):
-                return True
+        is_pole = atom.is_exponential and (power < 0 or power % 1)
+        if is_pole and (is_inner or any(map(_is_compound, atom.operands))):
+            return True
         if any(has_an_inner_pole(each, True) for each in atom.operands):
             return True
     return False
 
 
-def _is_compound(atom: Atom) -> bool:
-    is_bare_total = isinstance(atom, Reduced) and not atom.inner.factors
-    return atom.is_exponential and not is_bare_total
+def _is_compound(term: Term) -> bool:
+    """More than a weighted exponential, or one positive function of exponents."""
+    if term.sole and term.is_nonnegative:
+        return any(each.factors for each in term.sole.operands)
+    return any(atom.is_exponential for atom, _ in term.factors)
 
 
 def share_of(term: Term) -> Sum | Reduced | None:
@@ -248,12 +250,15 @@ def _rounds_alike(term: Term) -> bool:
     if not isinstance(whole, Sum):
         return whole is not None
     pairs = itertools.combinations(whole.terms, 2)
-    return not any(a.power_of(atom) for a, b in pairs for atom, _ in b.factors if atom.is_exponential)
+    return not any(
+        a.power_of(atom) for a, b in pairs for atom, _ in b.factors if atom.is_exponential
+    )
 
 
 def needs_exact_scales(term: Term) -> bool:
     """Rounded, two scales near 50 leave 4e-6, which is most of a logarithm near 0."""
     if term.sole and not any(each.factors for each in term.sole.operands):
         return False  # most sites, told at a glance
-    cancels = not _rounds_alike(term) and count_of_roundings(term) > 1 and divides_by_its_own_part(term)
+    roundings = count_of_roundings(term) + any(x.dtype in HALVES for x, _ in term.exponent)
+    cancels = not _rounds_alike(term) and roundings > 1 and divides_by_its_own_part(term)
     return cancels or subtracts_rounded_terms(term)

@@ -10,7 +10,7 @@ import enum
 import math
 
 from onnx_stable._analysis.facts import facts
-from onnx_stable._analysis.idioms import without_moves
+from onnx_stable._analysis.idioms import as_log_of_increment, without_moves
 from onnx_stable._build.builder import builder_of, minimum, saturated, where, without_zero
 from onnx_stable._build.retyping import unrounded, widened
 from onnx_stable._graph.constants import is_fixed, split_constant
@@ -22,10 +22,12 @@ from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import may_lose_digits, share_of
 from onnx_stable.rewriters.algebra.masking import passes_over_a_guard
 from onnx_stable.rewriters.algebra.reach import reach
-from onnx_stable.rewriters.algebra.reading import is_read_through, log_argument
+from onnx_stable.rewriters.algebra.reading import follows_exponential, is_read_through, log_argument
 from onnx_stable.rewriters.algebra.rounding import KEEPING_ERROR, inexact_sources, is_coarse
 from onnx_stable.rewriters.algebra.terms import (
+    Choice,
     Cumulative,
+    Extreme,
     Far,
     Logistic,
     MatMul,
@@ -76,11 +78,11 @@ def _loss(term: Term, is_magnified: bool, is_lifted: bool) -> _Loss:
     """
     found = [_Loss.NONE]
     for atom, power in term.factors:
+        magnifies = is_magnified or power < 0
         is_sum = isinstance(atom, Reduced) and atom.op in SUMS
         if is_sum or isinstance(atom, Cumulative | Logistic | MatMul | Softmax):
-            found += (_loss(_plain_divisors(each), False, False) for each in atom.operands)
+            found += (_loss(_without_weights(each), False, magnifies) for each in atom.operands)
             continue
-        magnifies = is_magnified or power < 0
         lifts = magnifies or is_lifted or bool(reach(term.without(atom)).large)
         found += (_loss(each, magnifies, lifts) for each in atom.operands)
         if isinstance(atom, Plain) and lifts and _is_of_exponentials(atom.value):
@@ -101,12 +103,13 @@ def _has_digits_near_zero(value: Value) -> bool:
     return term is not None and term.coefficient == 1 and isinstance(term.sole, Normal | Softmax)
 
 
-def _plain_divisors(term: Term) -> Term:
-    """Those that are made of exponentials, also where the term has been moved about."""
+def _without_weights(term: Term) -> Term:
+    """Its choices, and its plain divisors that are made of exponentials, however it was moved."""
     while isinstance(term.sole, Moved) and len(term.sole.terms) == 1:
         term = term.sole.terms[0]
     divisors = [(atom, power) for atom, power in term.factors if power < 0]
     found = [(a, n) for a, n in divisors if isinstance(a, Plain) and _is_of_exponentials(a.value)]
+    found += ((atom, power) for atom, power in term.factors if isinstance(atom, Choice | Extreme))
     return Term(term.graph, factors=tuple(found))
 
 
@@ -114,7 +117,10 @@ def _plain_divisors(term: Term) -> Term:
 def _is_of_exponentials(value: Value) -> bool:
     """And can it come near 0? A logarithm that does so underflows with what it is taken of."""
     is_clear = facts(value).magnitude().low > 1 / _ORDINARY_FACTOR
-    return not is_clear and any(inexact_sources(value, KEEPING_ERROR | {"Log"}))
+    is_increment = as_log_of_increment(value) and follows_exponential(value)
+    return not is_clear and bool(
+        is_increment or any(inexact_sources(value, KEEPING_ERROR | {"Log"}))
+    )
 
 
 @memoized

@@ -69,19 +69,20 @@ class Evaluator:
     def memo(self) -> Memo:
         return self.builder.graph.memo
 
-    def lift(self, value: Value) -> Value:
+    def lift(self, value: Value, *, is_unrounded: bool = False) -> Value:
         if value.dtype in HALVES and value.op in SELECTING and value.node and not value.node.proto:
             # Widened before the move, as its other readers have it: a CPU may never round it.
-            return self.builder.repeat(value, [self.lift(value.inputs[0]), *value.inputs[1:]])
-        return self.builder.cast(value, self.dtype)
+            moved = self.lift(value.inputs[0], is_unrounded=is_unrounded)
+            return self.builder.repeat(value, [moved, *value.inputs[1:]])
+        return self.builder.cast(unrounded(value) if is_unrounded else value, self.dtype)
 
     def lift_exponent(self, value: Value) -> Value:
         """Where exponents cancel, what float16 rounds off them is all that is left."""
-        return self.lift(unrounded(value) if self.has_exact_scales else value)
+        return self.lift(value, is_unrounded=self.has_exact_scales)
 
     def factor(self, value: Value) -> Value:
         """Unlike an exponent, a factor can matter though it is too large or small for float16."""
-        held = self.lift(unrounded(value))
+        held = self.lift(value, is_unrounded=True)
         return with_its_error(held, value) if self.is_noisy else held
 
     def constant(self, number: float) -> Value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from onnx_stable._build.builder import builder_of, clip, where
@@ -14,7 +15,7 @@ from onnx_stable._graph.operators import CHAINED, EXPONENTIAL, POINTWISE, REDUCI
 from onnx_stable._graph.shapes import shape_of
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
-from onnx_stable.rewriters.algebra.cancelling import has_an_inner_pole
+from onnx_stable.rewriters.algebra.cancelling import divides, has_an_inner_pole
 from onnx_stable.rewriters.algebra.reading import (
     LOGARITHMS,
     follows_exponential,
@@ -35,6 +36,7 @@ from onnx_stable.rewriters.algebra.terms import (
 )
 
 _MOST_VISITED = 32
+_LEAST_LEFT = 2.0**-13
 
 
 @memoized
@@ -79,10 +81,17 @@ def with_cancelled(root: Value, term: Term, result: Value, *, falls_back: bool) 
 
 
 def backed(root: Value, term: Term, result: Value, *, is_in_doubt: bool) -> Value:
-    """The result, with as much of the model's own value behind it as the term needs."""
-    if has_an_inner_pole(term) and builder_of(root).has("Where"):
-        return finite_or_as_written(root, result)
-    return or_as_written(root, result) if is_in_doubt else result
+    """The result, with the model's own value behind it if the term needs that."""
+    has_poles = divides(term) and _divides_by_a_negative(root)
+    is_backed = is_in_doubt or has_poles or has_an_inner_pole(term)
+    return finite_or_as_written(root, result) if is_backed else result
+
+
+def _divides_by_a_negative(root: Value) -> bool:
+    """p - 1 reaches 0 as +0, and -(1 - p) as -0, which would turn the sign of the infinity."""
+    parts = walk([root], lambda x: filter(is_read_through, x.inputs), _MOST_VISITED)
+    divisors = [x.inputs[x.op == "Div"] for x in parts if x.op in ("Div", "Pow", "Reciprocal")]
+    return any(read(x).is_exponential and read(x).coefficient < 0 for x in divisors)
 
 
 def _is_of_the_formula(value: Value) -> bool:
@@ -129,6 +138,17 @@ def or_as_written(root: Value, result: Value) -> Value:
     return _unless_nan(result, _as_written(root, result.dtype))
 
 
+def nan_if_infinite(x: Value) -> Value:
+    return x + clip(x - x, 0, 0)
+
+
+def nan_if_cancelled(total: Value, addend: Value) -> Value:
+    """Of a float16 sum in float32. With fewer digits left than float16 has, it is no cure."""
+    return where(abs(total) > abs(addend) * _LEAST_LEFT, total, math.nan)
+
+
 def finite_or_as_written(root: Value, result: Value) -> Value:
     """Likewise where it is infinite, unless the model has NaN there."""
-    return _unless_nan(or_as_written(root, result + clip(result - result, 0, 0)), result)
+    if not builder_of(root).has("Where"):
+        return result
+    return _unless_nan(or_as_written(root, nan_if_infinite(result)), result)

@@ -31,6 +31,7 @@ from onnx_stable.rewriters.algebra.terms import (
     Reduced,
     Softmax,
     SoftmaxRest,
+    Softplus,
     Sum,
     Term,
     is_nonnegative,
@@ -141,7 +142,7 @@ def _has_digits_near_one(term: Term) -> bool:
         isinstance(atom, SoftmaxRest)
         or (
             power > 0
-            and not isinstance(atom, Cumulative | MatMul | Softmax)
+            and not isinstance(atom, Cumulative | MatMul | Softmax | Softplus)
             and not (isinstance(atom, Reduced) and atom.op in SUMS)
             and all(map(_has_digits_near_one, atom.operands))
         )
@@ -235,6 +236,18 @@ def complement(p: Term) -> Term | None:
             return Reduced.term(graph, "ReduceMean", rest, axes, keep)
         case Moved() | Choice() | Extreme():
             return _complement_of_each(atom)
+    return None
+
+
+def as_power_of_cosh(term: Term) -> tuple[Term, float, float] | None:
+    """(exp x, p, c) if the term is c * cosh(x) ^ p."""
+    if term.exponent or term.coefficient <= 0:
+        return None
+    match term.factors:
+        case ((Sum((a, b)), 1),) if not a.factors and a.coefficient == 1 and b == a**-1:
+            return b, 1, 2 * term.coefficient
+        case ((Logistic(a), 1), (Logistic(b), 1)) if b == a**-1:
+            return a**0.5, -2, term.coefficient / 4
     return None
 
 

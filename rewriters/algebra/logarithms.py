@@ -27,6 +27,7 @@ from onnx_stable.rewriters.algebra.cancelling import (
     raised_share,
     share_of,
 )
+from onnx_stable.rewriters.algebra.identities import as_power_of_cosh
 from onnx_stable.rewriters.algebra.masking import cancels_a_mask, may_cancel_in
 from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.scaling import (
@@ -176,18 +177,6 @@ def odds_of_share(term: Term) -> tuple[Term, float] | None:
     own, rival = sorted(total.terms, key=lambda each: each.unit != term.unit.without(total))
     odds = own / rival
     return (odds, own.coefficient) if odds.shape == term.shape else None
-
-
-def as_power_of_cosh(term: Term) -> tuple[Term, float, float] | None:
-    """(exp x, p, c) if the term is c * cosh(x) ^ p."""
-    if term.exponent or term.coefficient <= 0:
-        return None
-    match term.factors:
-        case ((Sum((a, b)), 1),) if not a.factors and a.coefficient == 1 and b == a**-1:
-            return b, 1, 2 * term.coefficient
-        case ((Logistic(a), 1), (Logistic(b), 1)) if b == a**-1:
-            return a**0.5, -2, term.coefficient / 4
-    return None
 
 
 @memoized

@@ -14,7 +14,7 @@ from onnx_stable._build.forms import wide
 from onnx_stable._graph import dims
 from onnx_stable._graph.constants import is_fixed, split_constant, uniform
 from onnx_stable._graph.dims import Axes
-from onnx_stable._graph.dtypes import FLOATS, is_float
+from onnx_stable._graph.dtypes import FLOAT16, FLOATS, is_float
 from onnx_stable._graph.memo import Unsupported, memoized
 from onnx_stable._graph.operators import (
     BROADCASTING,
@@ -384,7 +384,7 @@ def is_mirrored(value: Value) -> bool:
     """Does it compare a * b with transpose(a) * b? The two are equal wherever a stays in place."""
     a, b = value.inputs
     is_alike = a.op in ("Mul", "Div") and a is not b and _differ_by_a_move(a, b)
-    return is_alike and follows_exponential(a)
+    return is_alike and (follows_exponential(a) or a.dtype == FLOAT16)
 
 
 @memoized
@@ -416,7 +416,8 @@ def _sum(value: Value) -> Term | None:
         return None  # taken apart, the two would no longer cancel
     if (own := _undone(value)) is not None:
         return _if_exponential(own, own)
-    terms = [_settled(each) for each in value.inputs]
+    is_huge = any(reach(read(each)).large is Degree.BADLY for each in value.inputs)
+    terms = [read(x) if is_huge and reach(read(x)).large else _settled(x) for x in value.inputs]
     if any(term.is_constant and term.coefficient for term in terms) and all(map(_is_flat, terms)):
         return None  # what 1 - prod(x) loses is lost in x, where a pattern looks for it
     if value.op == "Sub":

@@ -34,6 +34,7 @@ from onnx_stable._graph.shapes import keeps_dims, reduction_axes, softmax_axes
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra import terms
 from onnx_stable.rewriters.algebra.cancelling import with_its_part_whole
+from onnx_stable.rewriters.algebra.identities import as_power_of_cosh
 from onnx_stable.rewriters.algebra.masking import LEAST_MASK, Origin, mask_in, mask_of
 from onnx_stable.rewriters.algebra.moves import Across, move_of
 from onnx_stable.rewriters.algebra.reading import filled, log_argument
@@ -134,9 +135,15 @@ def _split(evaluator: Evaluator, value: Value, *, is_rounded: bool) -> Unmasked:
 @memoized
 def _of_exponent(evaluator: Evaluator, value: Value) -> Unmasked:
     """Of exp(value), with one exponent for the rest."""
-    if mask_of(value) and as_log_of_increment(value):  # its own fix keeps more digits
+    if mask_of(value) and _has_a_finer_fix(value):
         return _split(evaluator, value, is_rounded=True)
     return _of_operands(evaluator, value)
+
+
+def _has_a_finer_fix(value: Value) -> bool:
+    """One that keeps the digits of a logarithm near 0."""
+    term = log_argument(value)
+    return bool(as_log_of_increment(value) or (term and as_power_of_cosh(term)))
 
 
 def _of_operands(evaluator: Evaluator, value: Value) -> Unmasked:
@@ -288,7 +295,7 @@ def _of_atom(evaluator: Evaluator, atom: Atom) -> Unmasked:
             peak, each = lowered(lambda masks: functools.reduce(pick, masks))
             return result(terms.Extreme, peak, op, each)
         case terms.Reduced("ReduceProd", _, axes, keep):
-            mask = builder.reduce("ReduceSum", _whole_mask(evaluator, first), axes, keep)
+            mask = exponents.sum_of_masks(_whole_mask(evaluator, first), axes, keep)
             return result(terms.Reduced, mask, atom.op, first.rest, axes, keep)
         case terms.Reduced(op, _, axes, keep):
             of_masks = op if op == "ReduceMin" else "ReduceMax"

@@ -19,7 +19,7 @@ from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import downstream, upstream, walk
 from onnx_stable.rewriters.algebra.doubts import doubt_in
 from onnx_stable.rewriters.algebra.evaluation import evaluator_for
-from onnx_stable.rewriters.algebra.fallbacks import or_as_written
+from onnx_stable.rewriters.algebra.fallbacks import finite_or_as_written, or_as_written
 from onnx_stable.rewriters.algebra.masking import (
     are_opposed,
     follows_logarithm,
@@ -110,6 +110,8 @@ def without_rounded_masks(root: Value) -> Fix:
         evaluator = evaluator_for(root, power)
         if x is root:
             result = unmasked_value(evaluator, root)
+            if root.op in _SUMMING:  # a weight can take a mask out of range
+                return finite_or_as_written(root, result)
             return without_rounding_of_one(result) if _is_less_its_choice(root) else result
         logits = evaluator.exponent(below_peak(evaluator, power, softmax_axes(root)))
         return evaluator.builder.repeat(root, [logits])

@@ -9,6 +9,7 @@ from onnx_stable._graph.constants import split_constant
 from onnx_stable._graph.shapes import softmax_axes
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
+from onnx_stable.rewriters.algebra.doubts import doubt_in
 from onnx_stable.rewriters.algebra.evaluation import evaluator_for
 from onnx_stable.rewriters.algebra.fallbacks import backed
 from onnx_stable.rewriters.algebra.masking import mask_in
@@ -70,7 +71,7 @@ def _guarded(root: Value, weight: Value, logs: Value, summands: list[Value]) -> 
         is_inexact = is_coarse(weight) or mask_in(read(weight)).is_rounded
         p = evaluator.value(whole(weight)) if is_inexact else evaluator.factor(weight)
         if is_inexact:
-            p = backed(weight, read(weight), p, is_in_doubt=False)
+            p = backed(weight, read(weight), p, is_in_doubt=bool(doubt_in(read(weight), False)))
         return p * builder_of(root).keep_where(abs(p) > 0, evaluator.factor(logs))
 
     return Fix(build, lambda value: value in summands and value.op != "Softmax")

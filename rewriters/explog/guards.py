@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.idioms import without_casts
+from onnx_stable._build.builder import builder_of, clip
 from onnx_stable._build.forms.elementwise import log1p
 from onnx_stable._graph.constants import uniform
-from onnx_stable._graph.dtypes import FLOAT64, is_float
+from onnx_stable._graph.dtypes import FLOAT16, FLOAT64, is_float
 from onnx_stable._graph.values import Value
+from onnx_stable.rewriters.algebra.fallbacks import nan_if_cancelled, or_as_written
 from onnx_stable.rewriters.algebra.identities import complement
 from onnx_stable.rewriters.algebra.reading import (
     follows_exponential,
@@ -109,7 +111,14 @@ def log_of_one_plus(root: Value) -> Fix | LeftAlone | None:
 
 
 def _log1p_fix(root: Value, total: Value, x: Term) -> Fix:
-    return Fix(lambda: log1p(stable_value(root, x)), one_of(root.inputs[0], total))
+    def build() -> Value:
+        small = stable_value(root, x)
+        is_widened = root.dtype == FLOAT16 and builder_of(root).has("Where")
+        if not is_widened or facts(total).low > 0 or not follows_exponential(total):
+            return log1p(small)
+        return or_as_written(root, log1p(small) + clip(nan_if_cancelled(1 + small, small), 0, 0))
+
+    return Fix(build, one_of(root.inputs[0], total))
 
 
 def _completes_log_add_exp(root: Value, x: Value) -> bool:

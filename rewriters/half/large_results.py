@@ -18,6 +18,13 @@ from onnx_stable._graph.formats import largest
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import CHAINED, CONTRACTIONS
 from onnx_stable._graph.values import Value
+from onnx_stable.rewriters.algebra.fallbacks import (
+    finite_or_as_written,
+    nan_if_cancelled,
+    nan_if_infinite,
+)
+from onnx_stable.rewriters.algebra.reading import follows_exponential
+from onnx_stable.rewriters.algebra.rounding import is_magnified
 from onnx_stable.rewriters.rule import Finder, Fix
 
 _PRODUCTS = CONTRACTIONS | {"Conv"}
@@ -58,20 +65,58 @@ def _behind(value: Value, source_at: SourceAt) -> tuple[Value, int] | None:
     return (found[0], found[1] + 1) if found and found[1] < _FARTHEST else None
 
 
+def _is_carried(x: Value, source_at: SourceAt) -> bool:
+    """A site however small is: a large factor can lift what float16 would flush to 0."""
+    return bool(_source(x, source_at) or _site(without_moves(x), source_at))
+
+
+def _joins_exponentials(value: Value) -> bool:
+    operands = {*filter(follows_exponential, value.inputs)}
+    return len(operands) > 1 and value.op in ("Div", "MatMul", "Mul")
+
+
+def _cancels(value: Value) -> bool:
+    is_signed = value.op in ("Add", "Sub") and not facts(value).is_nonnegative
+    return is_signed and follows_exponential(value) and is_magnified(value)
+
+
 @memoized
-def _wide(value: Value, source_at: SourceAt) -> Value:
+def _can_fail_in_float32(value: Value, source_at: SourceAt) -> bool:
+    """The readers are still naive, and could make a wrong number of what was NaN in float16."""
+    if _site(value, source_at) or not builder_of(value).has("Where"):
+        return False
+    earlier = (x for x in value.inputs if _is_carried(x, source_at))
+    return (
+        _joins_exponentials(value)
+        or _cancels(value)
+        or any(_can_fail_in_float32(x, source_at) for x in earlier)
+    )
+
+
+@memoized
+def _wide(value: Value, source_at: SourceAt, gives_up: bool) -> Value:
+    """If it `gives_up`, NaN where float32 is not enough either."""
     if site := _site(value, source_at):
         return site.fix.build()
     builder = builder_of(value)
 
     def operand(x: Value) -> Value:
-        # A site however small: a large factor can lift what float16 would flush to 0.
-        if _source(x, source_at) or _site(without_moves(x), source_at):
-            return builder.cast(_wide(x, source_at), FLOAT32)
+        if _is_carried(x, source_at):
+            return builder.cast(_wide(x, source_at, gives_up), FLOAT32)
         # As the site has it, or errors that cancelled between the two would not.
         return builder.cast(unrounded(x), FLOAT32) if x.dtype == FLOAT16 else x
 
-    return builder.repeat(value, [*map(operand, value.inputs)])
+    operands = [*map(operand, value.inputs)]
+    if gives_up and value.op == "Div" and _joins_exponentials(value):
+        operands[1] = nan_if_infinite(operands[1])
+    result = builder.repeat(value, operands)
+    return nan_if_cancelled(result, operands[0]) if gives_up and _cancels(value) else result
+
+
+def _built(root: Value, source_at: SourceAt) -> Value:
+    gives_up = _can_fail_in_float32(root, source_at)
+    result = _wide(root, source_at, gives_up)
+    return finite_or_as_written(root, result) if gives_up else result
 
 
 def carried(source_at: SourceAt, is_mine: Callable[[Value], object] = bool) -> Finder:
@@ -83,7 +128,7 @@ def carried(source_at: SourceAt, is_mine: Callable[[Value], object] = bool) -> F
         if not found or not site or _site(root, source_at) or not is_mine(found[0]):
             return None
         return Fix(
-            lambda: _wide(root, source_at),
+            lambda: _built(root, source_at),
             lambda value: bool(_source(value, source_at)) or site.fix.inside(value),
             remark=" in float32",
         )

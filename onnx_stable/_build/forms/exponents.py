@@ -8,11 +8,12 @@ import math
 import operator
 from collections.abc import Sequence
 
-from onnx_stable._build.builder import builder_of, where
+from onnx_stable._build.builder import builder_of, saturated, where
 from onnx_stable._build.forms.elementwise import rounding_of_sum
 from onnx_stable._build.forms.scaled import Scaled, level, shift_for
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import FLOAT64
+from onnx_stable._graph.formats import SINGLE, format_of
 from onnx_stable._graph.values import Value
 
 _LARGEST_FITTING = 100.0  # beyond it a sum stands for 0 or infinity, or is a large logarithm
@@ -36,6 +37,16 @@ def sum_below_peak(addends: Sequence[Value], axes: Axes, weights: Value | None =
     total, lost = _with_rounding(addends)
     peak = builder_of(total).reduce("ReduceMax", level(Scaled(weights, total)), axes)
     return (total - shift_for(peak)) + lost
+
+
+def sum_of_masks(masks: Value, axes: Axes, keep: bool) -> Value:
+    """NaN where one is lost beside a far larger one, which may yet cancel."""
+    builder, sizes = builder_of(masks), abs(masks)
+    total = builder.reduce("ReduceSum", masks, axes, keep)
+    least = builder.reduce("ReduceMin", where(sizes > 0, sizes, math.inf), axes, keep)
+    return where(
+        least < saturated(abs(total)) * (format_of(masks.dtype) or SINGLE).roundoff, math.nan, total
+    )
 
 
 def unless_cancelled(
