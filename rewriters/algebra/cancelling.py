@@ -77,7 +77,8 @@ def has_an_inner_pole(term: Term, is_inner: bool = False) -> bool:
     """
     for atom, power in term.factors:
         is_pole = atom.is_exponential and (power < 0 or power % 1)
-        if is_pole and (is_inner or any(map(_is_compound, atom.operands))):
+        is_product = power < 0 and isinstance(atom, Reduced) and atom.op == "ReduceProd"
+        if is_pole and (is_inner or is_product or any(map(_is_compound, atom.operands))):
             return True
         if any(has_an_inner_pole(each, True) for each in atom.operands):
             return True

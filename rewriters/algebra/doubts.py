@@ -25,6 +25,7 @@ from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.reading import follows_exponential, is_read_through, log_argument
 from onnx_stable.rewriters.algebra.rounding import KEEPING_ERROR, inexact_sources, is_coarse
 from onnx_stable.rewriters.algebra.terms import (
+    Atom,
     Choice,
     Cumulative,
     Extreme,
@@ -74,7 +75,7 @@ def magnifies_an_unknown_error(term: Term, is_logged: bool) -> bool:
 def _loss(term: Term, is_magnified: bool, is_lifted: bool) -> _Loss:
     """In the plain tensors that a logarithm or a division magnifies, or a huge factor lifts.
 
-    The weights of a sum are taken as they are: they are often a mask or a whole layer.
+    Other weights of a sum are taken as they are: they are often a mask or a whole layer.
     """
     found = [_Loss.NONE]
     for atom, power in term.factors:
@@ -90,11 +91,15 @@ def _loss(term: Term, is_magnified: bool, is_lifted: bool) -> _Loss:
             is_divisor = bool(share_of(term)) and not any(inexact_sources(atom.value))
             is_unknown = (magnifies or is_divisor) and not _has_digits_near_zero(atom.value)
             found.append(_Loss.UNKNOWN if is_unknown else _Loss.KNOWN)
-        elif isinstance(atom, Plain) and lifts and _is_product(atom.value):
-            found.append(_Loss.KNOWN)
-        elif isinstance(atom, Far) and lifts and _is_of_exponentials(atom.value.inputs[0]):
+        elif lifts and _can_have_underflowed(atom):
             found.append(_Loss.KNOWN)
     return max(found)
+
+
+def _can_have_underflowed(atom: Atom) -> bool:
+    if isinstance(atom, Far):
+        return _is_of_exponentials(atom.value.inputs[0])
+    return isinstance(atom, Plain) and _is_product(atom.value)
 
 
 def _has_digits_near_zero(value: Value) -> bool:
@@ -104,12 +109,15 @@ def _has_digits_near_zero(value: Value) -> bool:
 
 
 def _without_weights(term: Term) -> Term:
-    """Its choices, and its plain divisors that are made of exponentials, however it was moved."""
+    """Its choices, and its plain factors that are made of exponentials, however it was moved."""
     while isinstance(term.sole, Moved) and len(term.sole.terms) == 1:
         term = term.sole.terms[0]
-    divisors = [(atom, power) for atom, power in term.factors if power < 0]
-    found = [(a, n) for a, n in divisors if isinstance(a, Plain) and _is_of_exponentials(a.value)]
-    found += ((atom, power) for atom, power in term.factors if isinstance(atom, Choice | Extreme))
+    found = (
+        (atom, power)
+        for atom, power in term.factors
+        if isinstance(atom, Choice | Extreme)
+        or (isinstance(atom, Plain) and _is_of_exponentials(atom.value))
+    )
     return Term(term.graph, factors=tuple(found))
 
 

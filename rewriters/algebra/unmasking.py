@@ -295,7 +295,10 @@ def _of_atom(evaluator: Evaluator, atom: Atom) -> Unmasked:
             peak, each = lowered(lambda masks: functools.reduce(pick, masks))
             return result(terms.Extreme, peak, op, each)
         case terms.Reduced("ReduceProd", _, axes, keep):
-            mask = exponents.sum_of_masks(_whole_mask(evaluator, first), axes, keep)
+            masks = _whole_mask(evaluator, first)
+            mask = builder.reduce("ReduceSum", masks, axes, keep)
+            if evaluator.falls_back:
+                mask = exponents.unless_swallowed(mask, masks, axes, keep)
             return result(terms.Reduced, mask, atom.op, first.rest, axes, keep)
         case terms.Reduced(op, _, axes, keep):
             of_masks = op if op == "ReduceMin" else "ReduceMax"

@@ -17,6 +17,7 @@ from onnx_stable._graph.operators import COMPARING, EXPONENTIAL, NORMS, PRODUCTS
 from onnx_stable._graph.shapes import softmax_axes
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import downstream, upstream, walk
+from onnx_stable.rewriters.algebra.cancelling import has_an_inner_pole
 from onnx_stable.rewriters.algebra.doubts import doubt_in
 from onnx_stable.rewriters.algebra.evaluation import evaluator_for
 from onnx_stable.rewriters.algebra.fallbacks import finite_or_as_written, or_as_written
@@ -103,6 +104,12 @@ def _is_less_its_choice(root: Value) -> bool:
     return any(isinstance(a, Choice | Extreme) and b in a.terms for a, b in pairs)
 
 
+def _can_lose_its_value(root: Value) -> bool:
+    """A weight can take a mask out of range, and a logarithm's argument can cancel to 0."""
+    given = filter(None, map(log_argument, root.inputs))
+    return root.op in _SUMMING or any(doubt_in(t, True) or has_an_inner_pole(t) for t in given)
+
+
 def without_rounded_masks(root: Value) -> Fix:
     def build() -> Value:
         x = root.inputs[0] if root.op in _NORMALISING else root
@@ -110,9 +117,8 @@ def without_rounded_masks(root: Value) -> Fix:
         evaluator = evaluator_for(root, power)
         if x is root:
             result = unmasked_value(evaluator, root)
-            if root.op in _SUMMING:  # a weight can take a mask out of range
-                return finite_or_as_written(root, result)
-            return without_rounding_of_one(result) if _is_less_its_choice(root) else result
+            result = without_rounding_of_one(result) if _is_less_its_choice(root) else result
+            return finite_or_as_written(root, result) if _can_lose_its_value(root) else result
         logits = evaluator.exponent(below_peak(evaluator, power, softmax_axes(root)))
         return evaluator.builder.repeat(root, [logits])
 

@@ -39,10 +39,9 @@ def sum_below_peak(addends: Sequence[Value], axes: Axes, weights: Value | None =
     return (total - shift_for(peak)) + lost
 
 
-def sum_of_masks(masks: Value, axes: Axes, keep: bool) -> Value:
-    """NaN where one is lost beside a far larger one, which may yet cancel."""
+def unless_swallowed(total: Value, masks: Value, axes: Axes, keep: bool) -> Value:
+    """Their sum, but NaN where one is lost beside a far larger one, which may yet cancel."""
     builder, sizes = builder_of(masks), abs(masks)
-    total = builder.reduce("ReduceSum", masks, axes, keep)
     least = builder.reduce("ReduceMin", where(sizes > 0, sizes, math.inf), axes, keep)
     return where(
         least < saturated(abs(total)) * (format_of(masks.dtype) or SINGLE).roundoff, math.nan, total
