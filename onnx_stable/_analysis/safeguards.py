@@ -257,10 +257,19 @@ def _is_last_resort(value: Value) -> bool:
         return is_tested and without_casts(usual) is not value and _gives_up_with_nan(usual)
 
     readers = [*readers_of(value)] if value.scope and value not in value.scope.outputs else []
-    readers = [each for each in readers if each in _needed(value.graph)]
+    readers = [each for each in readers if each in _needed(value.graph) and not _gives_way(each)]
     return bool(readers) and all(
         (each.op == "Where" and takes_it_for_nan(each)) or _is_last_resort(each) for each in readers
     )
+
+
+def _gives_way(gap: Value) -> bool:
+    """a - b, read only by Where(abs(a - b) < c, NaN, a)."""
+    sizes = [*readers_of(gap)] if gap.op == "Sub" else []
+    tests = [each for size in sizes if size.op == "Abs" for each in readers_of(size)]
+    choices = [each for test in tests if test.op == "Less" for each in readers_of(test)]
+    is_chain = len(sizes) == len(tests) == len(choices) == 1
+    return is_chain and choices[0].op == "Where" and _is_nan(choices[0].inputs[1])
 
 
 @memoized

@@ -31,6 +31,7 @@ from onnx_stable._truth.tensors import Exact, TooLarge
 _BUDGET = 200_000  # values and products in ball arithmetic
 _NODE_COST = 32
 _JITTER = 2.0**-50
+_SWALLOWED = 2.0**-43  # for a sum that lost an addend, so that even a large logarithm shows it
 _FAR = 1e280  # stands for what float64 cannot hold
 # How many roundings of each input and weight are excused. A sound sum makes many of its own.
 _ROUNDINGS, _ROUNDINGS_BESIDE_SUMS = 4, 32
@@ -266,14 +267,16 @@ def _jittered(step: Node, arguments: list[Any], result: Any) -> Any:
     op, operands = traits(step.op), [each for each in arguments if is_floating(each)]
     if op.is_exact or op.moves or step.op in CASTING or not (is_floating(result) and operands):
         return result
+    size: Any = _JITTER
     if step.op in ("Add", "Sub") and len(operands) == 2:
         a, b = operands[0], operands[1] * (1 if step.op == "Add" else -1)
         is_exact = (result - a == b) & (result - b == a)
+        size = np.where((result == a) | (result == b), _SWALLOWED, _JITTER)
     elif op.is_exponential or step.op in ("Cos", "LogSoftmax"):
         is_exact = operands[0] == 0 if step.op in POINTWISE else False
     else:
         is_exact = result == np.rint(result)
-    moved = np.where(is_exact, result, result * (1 - _JITTER * (1.5 + _hashed(result, 0) / 2)))
+    moved = np.where(is_exact, result, result * (1 - size * (1.5 + _hashed(result, 0) / 2)))
     can_leave = op.is_exponential or op.multiplies or step.op in ("Mul", "Div")
     if not can_leave or (result.all() and np.isfinite(result.sum())):
         return moved

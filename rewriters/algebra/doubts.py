@@ -80,11 +80,14 @@ def _loss(term: Term, is_magnified: bool, is_lifted: bool) -> _Loss:
     found = [_Loss.NONE]
     for atom, power in term.factors:
         magnifies = is_magnified or power < 0
+        rest = reach(term.without(atom))
         is_sum = isinstance(atom, Reduced) and atom.op in SUMS
         if is_sum or isinstance(atom, Cumulative | Logistic | MatMul | Softmax):
-            found += (_loss(_without_weights(each), False, magnifies) for each in atom.operands)
+            # Over another sum, it is only an average of its weights.
+            lifts = magnifies or is_lifted or bool(rest.large and not rest.inverted)
+            found += (_loss(_without_weights(each), False, lifts) for each in atom.operands)
             continue
-        lifts = magnifies or is_lifted or bool(reach(term.without(atom)).large)
+        lifts = magnifies or is_lifted or bool(rest.large)
         found += (_loss(each, magnifies, lifts) for each in atom.operands)
         if isinstance(atom, Plain) and lifts and _is_of_exponentials(atom.value):
             # The logarithms among a share's weights are below the line too.

@@ -15,6 +15,7 @@ from onnx_stable._build.forms.scaled import Scaled
 from onnx_stable._build.retyping import unrounded
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import FLOAT16, FLOAT64, HALVES
+from onnx_stable._graph.formats import smallest_normal
 from onnx_stable._graph.memo import Memo, memoized
 from onnx_stable._graph.operators import SELECTING
 from onnx_stable._graph.values import Value
@@ -121,6 +122,13 @@ class Evaluator:
 
     def log(self, term: Term) -> Value:
         return log_of_term(self, self._simplified(term, is_logged=True))
+
+    def log_near_zero(self, term: Term) -> Value:
+        """For 1 - term. That of a probability is flushed once it is subnormal, and has no digits."""
+        size = self.log(term)
+        if not any(atom.is_exponential for atom, _ in term.factors):
+            return size
+        return size * self.builder.one_where(abs(size) > smallest_normal(size.dtype), size.dtype)
 
     def scaled(self, term: Term) -> Scaled:
         return scaled_term(self, term)

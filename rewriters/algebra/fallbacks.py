@@ -9,13 +9,14 @@ from onnx_stable._build.builder import builder_of, clip, where
 from onnx_stable._build.retyping import lifted, unrounded, widened
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import FLOAT16
-from onnx_stable._graph.formats import largest
+from onnx_stable._graph.formats import SINGLE, format_of, largest
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import CHAINED, EXPONENTIAL, POINTWISE, REDUCING
 from onnx_stable._graph.shapes import shape_of
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.cancelling import divides, has_an_inner_pole
+from onnx_stable.rewriters.algebra.logarithms import rounds_near_one
 from onnx_stable.rewriters.algebra.reading import (
     LOGARITHMS,
     follows_exponential,
@@ -35,7 +36,7 @@ from onnx_stable.rewriters.algebra.terms import (
     selects,
 )
 
-_MOST_VISITED = 32
+_MOST_VISITED, _ROUNDINGS = 32, 16
 _LEAST_LEFT = 2.0**-13
 
 
@@ -77,11 +78,19 @@ def with_cancelled(root: Value, term: Term, result: Value, *, falls_back: bool) 
     for x in (*near, *far):
         zeros = clip(builder.cast(x, result.dtype), 0, 0)
         result += zeros if x in near else builder.reduce("ReduceSum", zeros, Axes(), False)
-    return backed(root, term, result, is_in_doubt=falls_back or bool(far))
+    is_in_doubt = falls_back or bool(far)
+    return backed(root, term, result, is_in_doubt=is_in_doubt, is_logged=root.op in LOGARITHMS)
 
 
-def backed(root: Value, term: Term, result: Value, *, is_in_doubt: bool) -> Value:
+def backed(
+    root: Value, term: Term, result: Value, *, is_in_doubt: bool, is_logged: bool = False
+) -> Value:
     """The result, with the model's own value behind it if the term needs that."""
+    if is_logged and rounds_near_one(term) and builder_of(root).has("Where"):
+        # The model takes fewer steps, so where the two agree that well, its own is the better.
+        gap = abs(result - _as_written(root, result.dtype))
+        agrees = gap < _ROUNDINGS * (format_of(result.dtype) or SINGLE).roundoff
+        return finite_or_as_written(root, where(agrees, math.nan, result))
     has_poles = divides(term) and _divides_by_a_negative(root)
     is_backed = is_in_doubt or has_poles or has_an_inner_pole(term)
     return finite_or_as_written(root, result) if is_backed else result

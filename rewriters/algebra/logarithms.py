@@ -40,6 +40,7 @@ from onnx_stable.rewriters.algebra.scaling import (
 from onnx_stable.rewriters.algebra.terms import (
     Atom,
     Choice,
+    Cumulative,
     Difference,
     Extreme,
     Group,
@@ -54,6 +55,7 @@ from onnx_stable.rewriters.algebra.terms import (
     SoftmaxRest,
     Sum,
     Term,
+    holds_a,
     is_nonnegative,
     selects,
 )
@@ -126,6 +128,18 @@ def _log_of_product(evaluator: Evaluator, term: Term) -> Value:
     result = scaled.logarithm(whole, signed=not rest.is_nonnegative, divided=divides(term)) + offset
     is_noise_at_one = parts.mantissa and _can_be_exactly_one(term)
     return scaled.without_rounding_of_one(result) if is_noise_at_one else result
+
+
+def rounds_near_one(term: Term) -> bool:
+    """Is it a longer product with no named logarithm? Near 0, that one keeps several roundings."""
+    atoms = [atom for atom, _ in term.factors if atom.is_exponential]
+    count = len(atoms) + bool(term.exponent)
+    totals = [atom for atom in atoms if isinstance(atom, Cumulative | MatMul | Reduced | Sum)]
+    inner = (each for atom in totals for term in atom.operands for each, _ in term.factors)
+    is_nested = holds_a(term, Sum) or any(each.is_exponential for each in inner)
+    if not totals or count < (2 if is_nested else 3):
+        return False
+    return not (odds_of_share(term) or raised_share(term))
 
 
 def _can_be_exactly_one(term: Term) -> bool:
@@ -209,7 +223,7 @@ def _log_of_atom(evaluator: Evaluator, atom: Atom | None) -> Value | None:
             return elementwise.softplus(total) if len(others_only) < len(terms) else total
         case Difference(first, second):
             if first.is_constant:
-                return elementwise.log1mexp(log_of(second))
+                return elementwise.log1mexp(evaluator.log_near_zero(second))
             if second.is_constant:
                 return log_of(first) + elementwise.log1mexp(-maximum(log_of(first), -1))
             return elementwise.log_diff_exp(log_of(first), log_of(second))

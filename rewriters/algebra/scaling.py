@@ -190,7 +190,7 @@ def _scaled_atom(evaluator: Evaluator, atom: Atom) -> Scaled:
         case Sum(terms):
             return scaled.add([parts(term) for term in terms])
         case Difference(first, second):
-            a, b = evaluator.log(first), evaluator.log(second)
+            a, b = map(evaluator.log_near_zero, (first, second))
             larger = saturated(maximum(a, b))
             gap = elementwise.expm1(a - larger) + (0 - elementwise.expm1(b - larger))  # never -0
             return Scaled(gap, larger)

@@ -134,7 +134,7 @@ def _fix(root: Value, term: Term, *, is_logged: bool, sign: int = 1) -> Fix:
             raise Unsupported(f"it takes {UNKNOWN_ERROR}")
         if not is_logged or root.op in LOGARITHMS:
             return with_cancelled(root, term, result, falls_back=bool(doubt))
-        return backed(root, term, result * sign, is_in_doubt=bool(doubt))
+        return backed(root, term, result * sign, is_in_doubt=bool(doubt), is_logged=True)
 
     return Fix(build, is_read_through, remark=doubt and f"{_PARTIAL} {doubt}")
 
