@@ -31,7 +31,7 @@ from onnx_stable._truth.tensors import Exact, TooLarge
 _BUDGET = 200_000  # values and products in ball arithmetic
 _NODE_COST = 32
 _JITTER = 2.0**-50
-_SWALLOWED = 2.0**-43  # for a sum that lost an addend, so that even a large logarithm shows it
+_SWALLOWED = 2.0**-43  # for a sum with so small an addend, which a logarithm would hide
 _FAR = 1e280  # stands for what float64 cannot hold
 # How many roundings of each input and weight are excused. A sound sum makes many of its own.
 _ROUNDINGS, _ROUNDINGS_BESIDE_SUMS = 4, 32
@@ -271,7 +271,7 @@ def _jittered(step: Node, arguments: list[Any], result: Any) -> Any:
     if step.op in ("Add", "Sub") and len(operands) == 2:
         a, b = operands[0], operands[1] * (1 if step.op == "Add" else -1)
         is_exact = (result - a == b) & (result - b == a)
-        size = np.where((result == a) | (result == b), _SWALLOWED, _JITTER)
+        size = np.where(np.minimum(abs(a), abs(b)) < _SWALLOWED * abs(result), _SWALLOWED, size)
     elif op.is_exponential or step.op in ("Cos", "LogSoftmax"):
         is_exact = operands[0] == 0 if step.op in POINTWISE else False
     else:

@@ -124,7 +124,7 @@ class Evaluator:
         return log_of_term(self, self._simplified(term, is_logged=True))
 
     def log_near_zero(self, term: Term) -> Value:
-        """For 1 - term. That of a probability is flushed once it is subnormal, and has no digits."""
+        """For 1 - term. That of a probability is flushed once subnormal, as it has no digits."""
         size = self.log(term)
         if not any(atom.is_exponential for atom, _ in term.factors):
             return size

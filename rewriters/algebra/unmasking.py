@@ -70,12 +70,15 @@ class Unmasked(NamedTuple):
         """Equal masks cancel exactly. Where others cancel, it is NaN, as the naive graph is."""
         sides = [[(mask, abs(w)) for mask, w in self.masks if w * sign > 0] for sign in (1, -1)]
         above, below = (scaled.add_all(*(mask * w for mask, w in side)) for side in sides)
-        if not (above and below):
-            return above or (-below if below else evaluator.constant(0))
-        is_uneven = any(len({math.frexp(w)[0] for _, w in side}) > 1 for side in sides)
-        if is_guarded and (self.is_rounded or is_uneven):
-            return exponents.unless_cancelled(above - below, [above, below], True, _UNIT)
-        return above - below
+        whole = (above - below if below else above) if above else below and -below
+        is_uneven = (
+            above and below and any(len({math.frexp(w)[0] for _, w in side}) > 1 for side in sides)
+        )
+        if whole and is_guarded and len(self.masks) > 1 and (self.is_rounded or is_uneven):
+            # Each apart: an inverted mask is positive, and cancels one on its own side.
+            sizes = [mask * w for side in sides for mask, w in side]
+            return exponents.unless_cancelled(whole, sizes, True, _UNIT)
+        return whole or evaluator.constant(0)
 
     def offset(self, evaluator: Evaluator) -> Value:
         """What the masks add to the logarithm."""

@@ -20,7 +20,7 @@ from onnx_stable.rewriters.algebra.reading import (
     log_argument,
     read,
 )
-from onnx_stable.rewriters.algebra.rounding import is_coarse
+from onnx_stable.rewriters.algebra.rounding import divides_out_its_own_error, is_coarse
 from onnx_stable.rewriters.algebra.sites import DIVIDING, value_fix
 from onnx_stable.rewriters.explog.differences import differences_from
 from onnx_stable.rewriters.explog.logs import is_log_site
@@ -171,7 +171,9 @@ def _formula_with_an_unknown_error(root: Value) -> list[Value]:
     """All of it: a part that was mended would turn the rest's infinity into a wrong number."""
     is_logged = root.op in LOGARITHMS
     term = (log_argument if is_logged else value_site)(root) if _is_site(root) else None
-    if not term or not magnifies_an_unknown_error(term, is_logged):
+    if not term or not (
+        magnifies_an_unknown_error(term, is_logged) or divides_out_its_own_error(term)
+    ):
         return []
     starts = [root, *differences_from(root)]
     parts = walk(starts, lambda x: x.inputs if x.op in _FORMULA else (), _MOST_HELD)
