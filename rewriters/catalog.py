@@ -36,5 +36,5 @@ CATALOG = RuleSet.of(
     *squares.RULES,
     *lengths.RULES,
     *factors.RULES,
-    holds=(differences.HIDDEN_MASK, differences.MIRRORED, readers.UNMENDABLE),
+    holds=(differences.HIDDEN_MASK, differences.MIRRORED, *readers.UNMENDABLE),
 )

@@ -37,7 +37,6 @@ from onnx_stable.rewriters.algebra.terms import (
 )
 
 _MOST_VISITED, _ROUNDINGS = 32, 16
-_LEAST_LEFT = 2.0**-13
 
 
 @memoized
@@ -149,11 +148,6 @@ def or_as_written(root: Value, result: Value) -> Value:
 
 def nan_if_infinite(x: Value) -> Value:
     return x + clip(x - x, 0, 0)
-
-
-def nan_if_cancelled(total: Value, addend: Value) -> Value:
-    """Of a float16 sum in float32. With fewer digits left than float16 has, it is no cure."""
-    return where(abs(total) > abs(addend) * _LEAST_LEFT, total, math.nan)
 
 
 def finite_or_as_written(root: Value, result: Value) -> Value:

@@ -13,6 +13,7 @@ from onnx_stable._graph.operators import (
     BROADCASTING,
     CASTING,
     COMPARING,
+    MOVING,
     PRODUCTS,
     REDUCING,
     SAME_SHAPE,
@@ -34,7 +35,7 @@ from onnx_stable.rewriters.algebra.terms import (
 )
 
 _MOST_VISITED = 32
-KEEPING_ERROR = (SAME_SHAPE | BROADCASTING | REDUCING | SELECTING | {"Pad"}) - COMPARING - {"Log"}
+KEEPING_ERROR = (SAME_SHAPE | BROADCASTING | REDUCING | MOVING) - COMPARING - {"Log"}
 _SCALING = SELECTING | CASTING | REDUCING | {"Abs", "Div", "Mul", "Neg", "Pow"}
 
 

@@ -46,15 +46,16 @@ from onnx_stable.rewriters.rule import Fix
 # Nothing is huge without one of these, or without a division by something tiny.
 GROWING = ("Exp", "Expm1", "Cosh", "Sinh", "Pow")
 DIVIDING = ("Div", "Reciprocal", "Pow")
+CANCELLING_ERRORS = (
+    "both sides of its division depend on one probability, one of them through operators that "
+    "have no stable form"
+)
 _PARTIAL = ", rearranged to keep its range; a partial cure, as"
 
 
 def _checked(root: Value, term: Term) -> Term:
     if divides_out_its_own_error(term):
-        raise Unsupported(
-            "both sides of its division depend on one probability, one of them through operators "
-            "that have no stable form"
-        )
+        raise Unsupported(CANCELLING_ERRORS)
     return filled(term, root)
 
 

@@ -90,8 +90,19 @@ def unmasked(evaluator: Evaluator, term: Term) -> Unmasked:
     term = with_its_part_whole(term)
     parts = [Unmasked(Term(term.graph, term.coefficient))]
     parts += [_of_exponent(evaluator, value).raised(weight) for value, weight in term.exponent]
-    parts += [_of_atom(evaluator, atom).raised(power) for atom, power in term.factors]
+    parts += [_of_factor(evaluator, atom, power) for atom, power in term.factors]
     return functools.reduce(Unmasked.times, parts)
+
+
+def _of_factor(evaluator: Evaluator, atom: Atom, power: float) -> Unmasked:
+    parts = _of_atom(evaluator, atom)
+    match atom, parts.masks:
+        # A site that divides by a product has the model's own value behind it.
+        case terms.Reduced("ReduceProd", inner, axes, keep), ((total, _),) if power < 0:
+            masks = _whole_mask(evaluator, unmasked(evaluator, inner))
+            total = exponents.unless_swallowed(total, masks, axes, keep)
+            parts = parts._replace(masks=((total, 1),))
+    return parts.raised(power)
 
 
 def unmasked_value(evaluator: Evaluator, value: Value) -> Value:
@@ -298,10 +309,7 @@ def _of_atom(evaluator: Evaluator, atom: Atom) -> Unmasked:
             peak, each = lowered(lambda masks: functools.reduce(pick, masks))
             return result(terms.Extreme, peak, op, each)
         case terms.Reduced("ReduceProd", _, axes, keep):
-            masks = _whole_mask(evaluator, first)
-            mask = builder.reduce("ReduceSum", masks, axes, keep)
-            if evaluator.falls_back:
-                mask = exponents.unless_swallowed(mask, masks, axes, keep)
+            mask = builder.reduce("ReduceSum", _whole_mask(evaluator, first), axes, keep)
             return result(terms.Reduced, mask, atom.op, first.rest, axes, keep)
         case terms.Reduced(op, _, axes, keep):
             of_masks = op if op == "ReduceMin" else "ReduceMax"

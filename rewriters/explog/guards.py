@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
+
 from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.idioms import without_casts
-from onnx_stable._build.builder import builder_of, clip
+from onnx_stable._build.builder import builder_of, where
 from onnx_stable._build.forms.elementwise import log1p
 from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dtypes import FLOAT16, FLOAT64, is_float
 from onnx_stable._graph.values import Value
-from onnx_stable.rewriters.algebra.fallbacks import nan_if_cancelled, or_as_written
+from onnx_stable.rewriters.algebra.fallbacks import or_as_written
 from onnx_stable.rewriters.algebra.identities import complement
 from onnx_stable.rewriters.algebra.reading import (
     follows_exponential,
@@ -116,7 +118,8 @@ def _log1p_fix(root: Value, total: Value, x: Term) -> Fix:
         is_widened = root.dtype == FLOAT16 and builder_of(root).has("Where")
         if not is_widened or facts(total).low > 0 or not follows_exponential(total):
             return log1p(small)
-        return or_as_written(root, log1p(small) + clip(nan_if_cancelled(1 + small, small), 0, 0))
+        # Further out, float32 could only make a wrong number of what float16 leaves infinite.
+        return or_as_written(root, where(abs(small) < 0.5, log1p(small), math.nan))
 
     return Fix(build, one_of(root.inputs[0], total))
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from onnx_stable._analysis.safeguards import readers_of
 from onnx_stable._graph.constants import is_fixed, split_constant
 from onnx_stable._graph.dtypes import BOOL, is_float
+from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import COMPARING, EXPONENTIAL, POINTWISE, REDUCING, SELECTING
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import downstream, walk
@@ -21,7 +22,8 @@ from onnx_stable.rewriters.algebra.reading import (
     read,
 )
 from onnx_stable.rewriters.algebra.rounding import divides_out_its_own_error, is_coarse
-from onnx_stable.rewriters.algebra.sites import DIVIDING, value_fix
+from onnx_stable.rewriters.algebra.sites import CANCELLING_ERRORS, DIVIDING, value_fix
+from onnx_stable.rewriters.algebra.terms import Term
 from onnx_stable.rewriters.explog.differences import differences_from
 from onnx_stable.rewriters.explog.logs import is_log_site
 from onnx_stable.rewriters.explog.ratios import value_site
@@ -167,14 +169,26 @@ def shared_probability(root: Value) -> Fix | None:
     return value_fix(root, read(root))
 
 
+@memoized
+def _term_of_site(root: Value) -> Term | None:
+    if root.op in LOGARITHMS:
+        return log_argument(root) if is_log_site(root) else None
+    return value_site(root)
+
+
 def _formula_with_an_unknown_error(root: Value) -> list[Value]:
-    """All of it: a part that was mended would turn the rest's infinity into a wrong number."""
-    is_logged = root.op in LOGARITHMS
-    term = (log_argument if is_logged else value_site)(root) if _is_site(root) else None
-    if not term or not (
-        magnifies_an_unknown_error(term, is_logged) or divides_out_its_own_error(term)
-    ):
-        return []
+    term = _term_of_site(root)
+    is_held = term and magnifies_an_unknown_error(term, root.op in LOGARITHMS)
+    return _whole_formula(root) if is_held else []
+
+
+def _formula_whose_errors_cancel(root: Value) -> list[Value]:
+    term = _term_of_site(root)
+    return _whole_formula(root) if term and divides_out_its_own_error(term) else []
+
+
+def _whole_formula(root: Value) -> list[Value]:
+    """A part that was mended would turn the rest's infinity into a wrong number."""
     starts = [root, *differences_from(root)]
     parts = walk(starts, lambda x: x.inputs if x.op in _FORMULA else (), _MOST_HELD)
     # Nor may a later site read it beside another spelling of one of those parts.
@@ -189,9 +203,9 @@ def _formula_with_an_unknown_error(root: Value) -> list[Value]:
     )
 
 
-UNMENDABLE = Hold(
-    _formula_with_an_unknown_error,
-    frozenset([*DIVIDING, "Mul", *LOGARITHMS]),
-    f"its formula takes {UNKNOWN_ERROR}",
+_HELD_ROOTS = frozenset([*DIVIDING, "Mul", *LOGARITHMS])
+UNMENDABLE = (
+    Hold(_formula_whose_errors_cancel, _HELD_ROOTS, CANCELLING_ERRORS),
+    Hold(_formula_with_an_unknown_error, _HELD_ROOTS, f"its formula takes {UNKNOWN_ERROR}"),
 )
 RULES = (shared_probability,)

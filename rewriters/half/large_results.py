@@ -6,12 +6,13 @@ a value that was finite there into infinity.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.idioms import without_moves
-from onnx_stable._build.builder import builder_of
+from onnx_stable._build.builder import builder_of, where
 from onnx_stable._build.retyping import unrounded
 from onnx_stable._graph.dtypes import FLOAT16, FLOAT32
 from onnx_stable._graph.formats import largest
@@ -20,7 +21,6 @@ from onnx_stable._graph.operators import CHAINED, CONTRACTIONS
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.fallbacks import (
     finite_or_as_written,
-    nan_if_cancelled,
     nan_if_infinite,
 )
 from onnx_stable.rewriters.algebra.reading import follows_exponential
@@ -30,6 +30,7 @@ from onnx_stable.rewriters.rule import Finder, Fix
 _PRODUCTS = CONTRACTIONS | {"Conv"}
 _CARRYING = (CHAINED - {"Softmax"}) | _PRODUCTS | {"Pad"}
 _FARTHEST = 8
+_LEAST_LEFT = 2.0**-13  # of a sum that cancels in float32, for it to have the digits of float16
 
 
 class Source(NamedTuple):
@@ -110,7 +111,9 @@ def _wide(value: Value, source_at: SourceAt, gives_up: bool) -> Value:
     if gives_up and value.op == "Div" and _joins_exponentials(value):
         operands[1] = nan_if_infinite(operands[1])
     result = builder.repeat(value, operands)
-    return nan_if_cancelled(result, operands[0]) if gives_up and _cancels(value) else result
+    if gives_up and _cancels(value):
+        return where(abs(result) > abs(operands[0]) * _LEAST_LEFT, result, math.nan)
+    return result
 
 
 def _built(root: Value, source_at: SourceAt) -> Value:

@@ -25,6 +25,13 @@ def test_an_infinity_that_becomes_a_wrong_number_fails():
     assert any("true value is -200" in each for each in result.model.failures)
 
 
+def test_an_increment_that_float64_rounds_away_is_not_taken_for_zero():
+    steps = "s = Add(x, d) a = Log(s) b = Log(x) g = Sub(a, b) y = Log(g)"
+    x = np.float32([[4e25, 5e26, 6e27, 7e28, 8e29, 9e30]])
+    true = true_value(model(number("d", 2.0**-40) + steps), x=x)
+    np.testing.assert_allclose(true, np.log(2.0**-40 / x.astype(float)), rtol=1e-6)
+
+
 def test_a_small_tail_is_judged_relatively():
     x = np.float32([[-8e-7, 1, 2, 3, 4, 5]])
     for first, passes in ((5e-6, False), (-8e-7, True)):

@@ -1,0 +1,186 @@
+"""Points at which a longer form can fail where the model did not. Each is right, or as it was."""
+
+import numpy as np
+import pytest
+from harness import describe, is_right, rewritten, run, run_node_by_node
+from sketch import F16, F32, exp, log, op, sigmoid, sketch, softmax, tanh
+from truth import truth
+
+INF, LOWEST = np.inf, float(np.finfo(F32).min)
+CAUSAL = np.tri(3, dtype=bool)
+
+
+def share(t):
+    return t / t.sum()
+
+
+def cdf(x):
+    return 0.5 * (1 + op.Erf(x))
+
+
+def masked(x):
+    return softmax(op.Where(CAUSAL, x, -1e4))
+
+
+def softplus(x):
+    return log(1 + exp(x))
+
+
+def increment(a, d):
+    return log(a) - log(a + d * 1e-6)
+
+
+def over_itself_and(t, u):
+    return t / (t + u)
+
+
+def times_its_log(p):
+    return p * log(p)
+
+
+def assert_right_or_as_it_was(form, dtype, given, mode, **tolerance):
+    feeds = {name: np.array(values, dtype, ndmin=2) for name, values in given.items()}
+    model = sketch(form, dtype=dtype, shape=next(iter(feeds.values())).shape)
+    result, (true,) = rewritten(model, mode), truth(model, feeds)
+    assert result.sites or result.skipped
+    for runner in (run, run_node_by_node) if dtype == F16 else (run,):
+        (before,), (after,) = runner(model, feeds), runner(result.model, feeds)
+        is_cured = is_right(after, true, **tolerance) & ~np.isnan(true)
+        was_lost = np.isnan(before) | (np.isinf(before) & ~is_right(before, true))
+        wrong = ~(is_cured | (after == before) | (was_lost & ~np.isfinite(after)))
+        assert not wrong.any(), describe(np.argwhere(wrong), after, true, feeds)
+
+
+POLES = {
+    "a share of infinite terms": (
+        lambda x, z: share(softplus(z) * exp(x * 2)),
+        F16,
+        {"x": [-0.38, 0.27, INF], "z": [INF, -0.56, INF]},
+    ),
+    "the largest weights under a mask": (
+        lambda x, z: log(share(masked(z) * x)),
+        F32,
+        {"x": [[LOWEST] * 3] * 2 + [[LOWEST, LOWEST, 103]], "z": [[LOWEST] * 3] * 3},
+    ),
+    "the root of a negated 0": (
+        lambda x, z: log(op.Sqrt(-softmax(x)) / exp(z)),
+        F32,
+        {"x": [-INF, -INF, 118], "z": [-0.3, 0.4, -1.7]},
+    ),
+    "a divisor that reaches 0 from below": (
+        lambda x, y: y / (sigmoid(x) - 1),
+        F32,
+        {"x": [INF, 30], "y": [0.77, 1]},
+    ),
+    "the same, as a weight of its own logarithm": (
+        lambda x, y: times_its_log(exp(y) / (sigmoid(x) - 1)),
+        F32,
+        {"x": [INF, INF], "y": [0.77, 1]},
+    ),
+    "a product of vast exponentials as a divisor": (
+        lambda x, z: exp(z) / op.Min(exp(x), exp(z)).reduce("ReduceProd"),
+        F32,
+        {"x": [-1e23, 5e-9, -2.6e5, -8e18], "z": [4e27, 2e11, 1e8, -1.9e37]},
+    ),
+}
+FLOAT16 = {
+    "a fallback that float32 would make finite": (
+        lambda x: log((1 - tanh(x) ** 2) @ softplus(x) - softplus(x)),
+        F16,
+        {"x": [[0, 0, 0], [0, -95.875, 107], [0, 0, 0]]},
+    ),
+    "a difference after a carried quotient": (
+        lambda x, z: log(op.Relu(1 - (1 - sigmoid(z)) / sigmoid(x).max())),
+        F16,
+        {"x": [-1.8e-7, -3.6e-7, 7.2e-7], "z": [6e-8, -2.4e-7, 7.7e-7]},
+    ),
+    "a divisor that overflows float32 too": (
+        lambda x, y: exp(x) * (exp(y) / (1 - exp(y)).reduce("ReduceMin")),
+        F16,
+        {"x": [58.5, 0, 0], "y": [40.25, 101.75, 0]},
+    ),
+    "log1p of a sum that cancels": (
+        lambda y: log(1 + softmax(y) * -3),
+        F16,
+        {"y": [[1.8e-7, -2.4e-7, -1.8e-7], [-6e-8, -9.5e-7, 7.2e-7]]},
+    ),
+    "a shift that the exponents cancel": (
+        lambda x: exp(x - x.max()) / exp(x),
+        F16,
+        {"x": [-65504, -15640, 1.5]},
+    ),
+}
+UNDERFLOWS = {
+    "a product of logarithms of increments": (
+        lambda x, z: log(exp(z) + increment(exp(-x), exp(z)).reduce("ReduceProd")),
+        F32,
+        {"x": [0, 0, 0, 0], "z": [-110, 300, 300, 300]},
+    ),
+    "a choice among the terms of a sum": (
+        lambda x, y: log(op.Min(-log(softmax(x)), exp(y)).sum()),
+        F32,
+        {"x": [0, -106], "y": [-105, -110]},
+    ),
+    "a quotient that divides out its own error, after another site": (
+        lambda x, z: share(op.Clip((1 - tanh(x) ** 2) / softmax(z) * -3, -1, 1) * softmax(z)),
+        F32,
+        {"x": [-61.5, 60.25, 59.5], "z": [-59.5, 57.75, -59.625]},
+    ),
+    "one less a probability, in the subnormal numbers": (
+        lambda x, y: log(1 - op.Max(1 - cdf(x), y)),
+        F32,
+        {"x": [-9.9754, -9.9, -3], "y": [-1, -1, -1]},
+    ),
+}
+ROUNDED_SCALES = {
+    "a fourth power of a vast factor": (
+        lambda x: share(softplus(x) ** 4),
+        F32,
+        {"x": [[2.054916e36, 1.5508138e36], [1.24452e35, 2.23878e35], [4.69388e34, 3.18024e34]]},
+    ),
+    "one less a vast softplus": (
+        lambda x, z: log(op.Sum(rest := 1 - softplus(z), softplus(x), rest) / softplus(z)),
+        F32,
+        {"x": [1.309891e32, 3e33, 7e35], "z": [4.504203e31, 1.3e33, 3.1e35]},
+    ),
+    "a factor that both terms of a share hold": (
+        lambda x, z: over_itself_and(cdf(z) * cdf(x) / exp(x), cdf(z)),
+        F32,
+        {"x": [0.6535742, 0.3, -0.7], "z": [-46.57234, -80.1, -61.3]},
+    ),
+    "a softmax that its own exponentials undo": (
+        lambda z: log(exp(z) @ softmax(z)),
+        F32,
+        {"z": [[1.85e26, -3.7e-13, -915.9], [0, 8e7, 1.1e28], [4.9e32, -5.8e29, 0]]},
+    ),
+    "masks that cancel below the line": (
+        lambda x, y: log(
+            (q := softmax(y) / masked(x).reduce("ReduceMin", 0)) / op.CumSum(q, np.int64(1))
+        ),
+        F32,
+        {"x": [[0.1, -0.7, 0.3], [1.2, 0.4, -0.6], [0.9, -1.1, 0.2]], "y": [[0.3, 1.1, -0.4]] * 3},
+    ),
+}
+NEAR_ZERO = {
+    "a product that is exactly 1": (
+        lambda x: log(masked(x) * op.CumSum(masked(x), np.int64(1))),
+        F32,
+        {"x": [[1.1, -0.13, 0.64], [0.7, -300, 0.3], [1.6, -300, -300]]},
+    ),
+    "log cosh beside a mask": (
+        lambda x, z: log(exp(z + np.array([0, -INF]))) - log(1 - tanh(x) ** 2),
+        F32,
+        {"x": [-0.0004811226, 1], "z": [-0.0004015192, 1]},
+    ),
+}
+CASES = POLES | FLOAT16 | UNDERFLOWS | ROUNDED_SCALES
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_no_new_wrong_value(name, mode):
+    assert_right_or_as_it_was(*CASES[name], mode)
+
+
+@pytest.mark.parametrize("name", NEAR_ZERO)
+def test_a_logarithm_near_zero_is_no_further_off(name, mode):
+    assert_right_or_as_it_was(*NEAR_ZERO[name], mode, atol=1e-8)
