@@ -146,6 +146,24 @@ def offset_of(value: Value, x: Value) -> float | None:
     return split[0] if value.op == "Add" else -split[0]
 
 
+def _number_tested(test: Value) -> Value | None:
+    """x, for abs(x) > -1, which only a NaN fails."""
+    if test.op != "Greater" or uniform(without_casts(test.inputs[1])) != -1:
+        return None
+    size = without_casts(test.inputs[0])
+    return without_casts(size.inputs[0]) if size.op == "Abs" else None
+
+
+def _tests_for_nan(test: Value) -> bool:
+    return test.op == "IsNaN" or (test.op == "Not" and bool(_number_tested(test.inputs[0])))
+
+
+def is_unless_nan(choice: Value) -> bool:
+    """Where(abs(x) > -1, x, y)"""
+    tested = _number_tested(choice.inputs[0]) if choice.op == "Where" else None
+    return tested is not None and tested is without_casts(choice.inputs[1])
+
+
 def extreme_of(value: Value) -> tuple[str, tuple[Value, ...]] | None:
     """("Max" or "Min", the operands), also for a Where that compares its own arms."""
     if value.op in ("Max", "Min"):
@@ -153,7 +171,7 @@ def extreme_of(value: Value) -> tuple[str, tuple[Value, ...]] | None:
     if value.op != "Where":
         return None
     test, *arms = value.inputs
-    if test.op == "Or" and test.inputs[1].op == "IsNaN":
+    if test.op == "Or" and _tests_for_nan(test.inputs[1]):
         test = test.inputs[0]
     if test.op not in ("Greater", "Less") or {*test.inputs} != {*arms}:
         return None

@@ -7,23 +7,23 @@ a value.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Container, Iterable, Iterator
 
 from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.idioms import (
     as_selection,
     extreme_of,
+    is_unless_nan,
     offset_of,
     shared_maximum,
     without_casts,
 )
 from onnx_stable._graph import ports
-from onnx_stable._graph.constants import split_constant, stored, uniform
+from onnx_stable._graph.constants import split_constant, uniform
 from onnx_stable._graph.dtypes import FLOAT16, is_float
 from onnx_stable._graph.formats import largest
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import CASTING, COMPARING, DOMAIN, MULTIPLYING, RESHAPING
+from onnx_stable._graph.operators import CASTING, COMPARING, MULTIPLYING, RESHAPING
 from onnx_stable._graph.values import Context, Value
 from onnx_stable._graph.walks import walk
 
@@ -39,9 +39,7 @@ _DECIDING = {*_ARITHMETIC, *COMPARING, *CASTING, "Not", "And", "Or", "Where", "R
 @memoized
 def is_safeguarded(value: Value) -> bool:
     tests = _TESTS.get(value.op, ())
-    return any(test(value) for test in tests) or (
-        "IsNaN" in value.graph.operators and _is_last_resort(value)
-    )
+    return any(test(value) for test in tests) or value.same in _fallbacks(value.graph)
 
 
 def readers_of(value: Value) -> Iterator[Value]:
@@ -248,48 +246,18 @@ def _has_a_fallback(value: Value) -> bool:
 
 
 @memoized
-def _is_last_resort(value: Value) -> bool:
-    """It is used only where another way of computing a result has given up."""
-
-    def takes_it_for_nan(choice: Value) -> bool:
-        test, _, usual = choice.inputs
-        is_tested = test.op == "IsNaN" and without_casts(test.inputs[0]) is without_casts(usual)
-        return is_tested and without_casts(usual) is not value and _gives_up_with_nan(usual)
-
-    readers = [*readers_of(value)] if value.scope and value not in value.scope.outputs else []
-    readers = [each for each in readers if each in _needed(value.graph) and not _gives_way(each)]
-    return bool(readers) and all(
-        (each.op == "Where" and takes_it_for_nan(each)) or _is_last_resort(each) for each in readers
-    )
-
-
-def _gives_way(gap: Value) -> bool:
-    """a - b, read only by Where(abs(a - b) < c, NaN, a)."""
-    sizes = [*readers_of(gap)] if gap.op == "Sub" else []
-    tests = [each for size in sizes if size.op == "Abs" for each in readers_of(size)]
-    choices = [each for test in tests if test.op == "Less" for each in readers_of(test)]
-    is_chain = len(sizes) == len(tests) == len(choices) == 1
-    return is_chain and choices[0].op == "Where" and _is_nan(choices[0].inputs[1])
-
-
-@memoized
-def _needed(graph: Context) -> set[Value]:
-    return {value.same for value in graph.live}
-
-
-def _is_nan(value: Value) -> bool:
-    array = stored(value) if value.tensor is not None and not value.tensor.dims else None
-    return array is not None and math.isnan(array)
-
-
-def _gives_up_with_nan(result: Value) -> bool:
-    """It chooses a NaN, or adds a 0 that only carries one. Missing data has neither."""
-    return any(
-        each.op.startswith(f"{DOMAIN}::")
-        or (each.op == "Where" and _is_nan(each.inputs[2]))
-        or (each.op in _LIMITING and facts(each).size == 0)
-        for each in _upstream(result, CASTING | {"Add", "Mul", "Neg", "ReduceSum"})
-    )
+def _fallbacks(graph: Context) -> set[Value]:
+    """The values that stand behind another way to a result, and all that only they need."""
+    if not {"Abs", "Greater", "Where"} <= graph.operators:
+        return set()
+    found = {without_casts(each.inputs[1]) for each in graph.live if is_unless_nan(each)}
+    needed = {value.same for value in graph.live} if found else set()
+    for value in sorted(needed, key=lambda value: -value.serial):
+        is_inner = value.scope and value not in value.scope.outputs
+        readers = needed.intersection(readers_of(value)) if is_inner else set()
+        if readers and readers <= found:
+            found.add(value)
+    return found
 
 
 def _size_decides_a_branch(product: Value) -> bool:

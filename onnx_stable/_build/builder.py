@@ -242,7 +242,9 @@ class Builder:
         if limit is not None and (self.opset >= 12 or a.dtype == FLOAT32):
             return self.clip(a, *((limit, math.inf) if is_max else (-math.inf, limit)))
         wins = b > a if is_max else b < a
-        return self.where(self.op("Or", wins, self.op("IsNaN", b)) if limit is None else wins, b, a)
+        if limit is None:
+            wins = self.op("Or", wins, self.op("Not", is_number(b)))
+        return self.where(wins, b, a)
 
     def where(self, condition: Value, a: Value | float, b: Value | float) -> Value:
         return self.op("Where", condition, *self._operands(a, b))
@@ -477,6 +479,15 @@ def saturated(x: Value) -> Value:
 def without_zero(size: Value) -> Value:
     """A magnitude, moved into the normal numbers. A float16 converter adapts both limits."""
     return clip(size, smallest_normal(size.dtype), largest(size.dtype))
+
+
+def is_number(x: Value) -> Value:
+    """OpenVINO's IsNaN overwrites its operand with 0 for the nodes that it is fused with."""
+    return abs(x) > -1
+
+
+def unless_nan(x: Value, otherwise: Value) -> Value:
+    return where(is_number(x), x, otherwise)
 
 
 def is_minus_infinity(x: Value) -> Value:

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
+from onnx_stable._analysis.idioms import is_unless_nan
 from onnx_stable._build.edit import Edit, Replacement
 from onnx_stable._build.forms.tile_steps import NAMED, Spelled
 from onnx_stable._build.fused import fused
@@ -38,6 +39,7 @@ def _is_step(value: Value) -> bool:
     kinds = INSTRUCTIONS.get(_INSTRUCTION_OF.get(value.op, ""), "")
     if (
         not kinds
+        or is_unless_nan(value)  # it shows that the naive nodes before it are only a fallback
         or len(kinds) != len(value.inputs)
         or (rank_of(value) or 0) > programs.HIGHEST_RANK
     ):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from onnx_stable._build.builder import builder_of, exp, floor, log, where
+from onnx_stable._build.builder import builder_of, exp, floor, log, unless_nan, where
 from onnx_stable._build.forms import elementwise
 from onnx_stable._build.retyping import Compute, converted, retype
 from onnx_stable._graph.constants import rounded, uniform
@@ -196,5 +196,5 @@ def in_pairs(region: Region, dtype: int, compute: Compute) -> dict[Value, Value]
     found = retype(region, dtype, compute)
     for value in (each for each in found if each.dtype in FLOATS):
         precise = converted(made[value].high, value.dtype)
-        found[value] = where(builder_of(value).op("IsNaN", precise), found[value], precise)
+        found[value] = unless_nan(precise, found[value])
     return found

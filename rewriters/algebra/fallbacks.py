@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
-from onnx_stable._build.builder import builder_of, clip, where
+from onnx_stable._build.builder import builder_of, clip, unless_nan, where
 from onnx_stable._build.retyping import lifted, unrounded, widened
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import FLOAT16
@@ -85,14 +84,12 @@ def backed(
     root: Value, term: Term, result: Value, *, is_in_doubt: bool, is_logged: bool = False
 ) -> Value:
     """The result, with the model's own value behind it if the term needs that."""
-    if is_logged and rounds_near_one(term) and builder_of(root).has("Where"):
-        # The model takes fewer steps, so where the two agree that well, its own is the better.
-        gap = abs(result - _as_written(root, result.dtype))
-        agrees = gap < _ROUNDINGS * (format_of(result.dtype) or SINGLE).roundoff
-        return finite_or_as_written(root, where(agrees, math.nan, result))
+    is_rough = is_logged and rounds_near_one(term)
     has_poles = divides(term) and _divides_by_a_negative(root)
-    is_backed = is_in_doubt or has_poles or has_an_inner_pole(term)
-    return finite_or_as_written(root, result) if is_backed else result
+    is_prudent = (is_rough or has_poles or has_an_inner_pole(term)) and builder_of(root).has(
+        "Where"
+    )
+    return or_as_written(root, result, is_rough=is_rough) if is_in_doubt or is_prudent else result
 
 
 def _divides_by_a_negative(root: Value) -> bool:
@@ -137,21 +134,14 @@ def _as_written(root: Value, dtype: int) -> Value:
     return where(wide * clip(naive, -1, 1) > largest(FLOAT16), wide, naive)
 
 
-def _unless_nan(first: Value, second: Value) -> Value:
-    return where(builder_of(first).op("IsNaN", first), second, first)
+def or_as_written(root: Value, result: Value, *, is_rough: bool = False) -> Value:
+    """Where the result is not finite, the model's own is as good, unless that is NaN.
 
-
-def or_as_written(root: Value, result: Value) -> Value:
-    """Where the result is in doubt, the model's own is as good, and may be infinite."""
-    return _unless_nan(result, _as_written(root, result.dtype))
-
-
-def nan_if_infinite(x: Value) -> Value:
-    return x + clip(x - x, 0, 0)
-
-
-def finite_or_as_written(root: Value, result: Value) -> Value:
-    """Likewise where it is infinite, unless the model has NaN there."""
-    if not builder_of(root).has("Where"):
-        return result
-    return _unless_nan(or_as_written(root, nan_if_infinite(result)), result)
+    If the result `is_rough` near 0, the model's own is also taken where the two agree that well.
+    """
+    builder = builder_of(root)
+    naive, is_kept = _as_written(root, result.dtype), abs(result) < largest(result.dtype)
+    if is_rough:
+        limit = _ROUNDINGS * (format_of(result.dtype) or SINGLE).roundoff
+        is_kept &= builder.op("Not", abs(result - naive) < limit)
+    return where(is_kept, result, unless_nan(naive, result))

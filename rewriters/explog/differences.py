@@ -20,7 +20,7 @@ from onnx_stable._graph.walks import downstream, upstream, walk
 from onnx_stable.rewriters.algebra.cancelling import has_an_inner_pole
 from onnx_stable.rewriters.algebra.doubts import doubt_in
 from onnx_stable.rewriters.algebra.evaluation import evaluator_for
-from onnx_stable.rewriters.algebra.fallbacks import finite_or_as_written, or_as_written
+from onnx_stable.rewriters.algebra.fallbacks import or_as_written
 from onnx_stable.rewriters.algebra.masking import (
     are_opposed,
     follows_logarithm,
@@ -118,7 +118,7 @@ def without_rounded_masks(root: Value) -> Fix:
         if x is root:
             result = unmasked_value(evaluator, root)
             result = without_rounding_of_one(result) if _is_less_its_choice(root) else result
-            return finite_or_as_written(root, result) if _can_lose_its_value(root) else result
+            return or_as_written(root, result) if _can_lose_its_value(root) else result
         logits = evaluator.exponent(below_peak(evaluator, power, softmax_axes(root)))
         return evaluator.builder.repeat(root, [logits])
 

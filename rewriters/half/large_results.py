@@ -19,10 +19,7 @@ from onnx_stable._graph.formats import largest
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import CHAINED, CONTRACTIONS
 from onnx_stable._graph.values import Value
-from onnx_stable.rewriters.algebra.fallbacks import (
-    finite_or_as_written,
-    nan_if_infinite,
-)
+from onnx_stable.rewriters.algebra.fallbacks import or_as_written
 from onnx_stable.rewriters.algebra.reading import follows_exponential
 from onnx_stable.rewriters.algebra.rounding import is_magnified
 from onnx_stable.rewriters.rule import Finder, Fix
@@ -109,7 +106,7 @@ def _wide(value: Value, source_at: SourceAt, gives_up: bool) -> Value:
 
     operands = [*map(operand, value.inputs)]
     if gives_up and value.op == "Div" and _joins_exponentials(value):
-        operands[1] = nan_if_infinite(operands[1])
+        operands[1] = where(abs(operands[1]) > largest(FLOAT32), math.nan, operands[1])
     result = builder.repeat(value, operands)
     if gives_up and _cancels(value):
         return where(abs(result) > abs(operands[0]) * _LEAST_LEFT, result, math.nan)
@@ -119,7 +116,7 @@ def _wide(value: Value, source_at: SourceAt, gives_up: bool) -> Value:
 def _built(root: Value, source_at: SourceAt) -> Value:
     gives_up = _can_fail_in_float32(root, source_at)
     result = _wide(root, source_at, gives_up)
-    return finite_or_as_written(root, result) if gives_up else result
+    return or_as_written(root, result) if gives_up else result
 
 
 def carried(source_at: SourceAt, is_mine: Callable[[Value], object] = bool) -> Finder:

@@ -6,6 +6,9 @@ from harness import assert_fixed, assert_kept, is_right, rewritten, run, runs_of
 from sketch import F16, F32, F64, exp, log, op, sigmoid, sketch, softmax
 from truth import truth
 
+from onnx_stable._analysis.idioms import is_unless_nan
+from onnx_stable._graph.graph import Graph
+
 ROW = (1, 4)
 
 
@@ -72,7 +75,7 @@ def test_a_factor_of_zero_has_lost_nothing(mode):
 def test_everyday_weights_are_computed_once(form, mode):
     result = rewritten(sketch(form, shape=ROW), mode)
     assert result.sites and not result.skipped
-    assert all(node.op_type != "IsNaN" for node in result.model.graph.node)
+    assert not any(map(is_unless_nan, Graph(result.model).live))
 
 
 @pytest.mark.parametrize("dtype", [F16, F32])
