@@ -86,10 +86,10 @@ def backed(
     """The result, with the model's own value behind it if the term needs that."""
     is_rough = is_logged and rounds_near_one(term)
     has_poles = divides(term) and _divides_by_a_negative(root)
-    is_prudent = (is_rough or has_poles or has_an_inner_pole(term)) and builder_of(root).has(
-        "Where"
-    )
-    return or_as_written(root, result, is_rough=is_rough) if is_in_doubt or is_prudent else result
+    is_prudent = is_rough or has_poles or has_an_inner_pole(term)
+    if is_in_doubt or (is_prudent and builder_of(root).has("Where")):
+        return or_as_written(root, result, is_rough=is_rough)
+    return result
 
 
 def _divides_by_a_negative(root: Value) -> bool:

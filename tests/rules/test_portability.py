@@ -24,7 +24,7 @@ FORMS = {
     "weighted softmax": lambda x: (lambda e: e / e.sum())(exp(x) * np.arange(6.0)),
     "log-cumsum-exp": lambda x: log(op.CumSum(exp(x), np.int64(1))),
     "log-matmul-exp": lambda x: log(exp(x) @ exp(x).T),
-    "a form with a fallback": lambda x: log(sigmoid(x) * (sigmoid(-x) + softmax(x))),
+    "a form with a fallback": lambda x: log(softmax(x) * (softmax(-x) + softmax(x * 2))),
 }
 each_form = pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 # Some common runtime computes each of these naively, or lacks it.
