@@ -83,8 +83,13 @@ def _log_of_product(evaluator: Evaluator, term: Term) -> Value:
     if hyperbolic := as_power_of_cosh(term):
         growth, power, coefficient = hyperbolic
         return elementwise.log_cosh(evaluator.exponent(growth)) * power + math.log(coefficient)
+    if switches := _switches_in(term):
+        masks = (log(evaluator.factor(each.value)) * term.power_of(each) for each in switches)
+        return sum(masks, evaluator.log(term.without(*switches)))
     if coefficient > 0 and (odds := odds_of_share(term)):
         return elementwise.log_sigmoid(evaluator.log(odds[0])) + math.log(coefficient / odds[1])
+    if excess := _excess_over_one(term):
+        return elementwise.softplus(evaluator.log(excess))
     if coefficient > 0 and (raised := _log_of_power(evaluator, term)):
         return raised + math.log(coefficient)
     if isinstance(atom, Normal) and coefficient == 2:
@@ -130,6 +135,14 @@ def _log_of_product(evaluator: Evaluator, term: Term) -> Value:
     return scaled.without_rounding_of_one(result) if is_noise_at_one else result
 
 
+def _switches_in(term: Term) -> list[Plain]:
+    """Factors of 0 or 1, which would only hide the named logarithm of a sum beside them."""
+    if not (term.is_nonnegative and holds_a(term, Sum)):
+        return []
+    plain = (atom for atom, power in term.factors if isinstance(atom, Plain) and power > 0)
+    return [atom for atom in plain if scaled.is_switch(atom.value)]
+
+
 def rounds_near_one(term: Term) -> bool:
     """Is it a longer product with no named logarithm? Near 0, that one keeps several roundings."""
     atoms = [atom for atom, _ in term.factors if atom.is_exponential]
@@ -139,7 +152,7 @@ def rounds_near_one(term: Term) -> bool:
     is_nested = holds_a(term, Sum) or any(each.is_exponential for each in inner)
     if not totals or count < (2 if is_nested else 3):
         return False
-    return not (odds_of_share(term) or raised_share(term))
+    return not (odds_of_share(term) or _excess_over_one(term) or raised_share(term))
 
 
 def _can_be_exactly_one(term: Term) -> bool:
@@ -191,6 +204,12 @@ def odds_of_share(term: Term) -> tuple[Term, float] | None:
     own, rival = sorted(total.terms, key=lambda each: each.unit != term.unit.without(total))
     odds = own / rival
     return (odds, own.coefficient) if odds.shape == term.shape else None
+
+
+def _excess_over_one(term: Term) -> Term | None:
+    """u / t, for (t + u) / t."""
+    odds = None if term.sole else odds_of_share(term.unit**-1)
+    return odds[0] ** -1 if odds and term.coefficient * odds[1] == 1 else None
 
 
 @memoized

@@ -30,6 +30,7 @@ from onnx_stable.rewriters.algebra.reading import (
 )
 from onnx_stable.rewriters.algebra.reshaping import through_unit_axes
 from onnx_stable.rewriters.algebra.rounding import is_coarse
+from onnx_stable.rewriters.algebra.scaling import split_extent
 from onnx_stable.rewriters.algebra.sites import GROWING, log_fix, reach_at
 from onnx_stable.rewriters.algebra.terms import GAUSSIAN, Term, holds_a, power_of_e
 from onnx_stable.rewriters.explog.barriers import barrier_after
@@ -165,7 +166,7 @@ def _log_of_normaliser(root: Value) -> _Site | None:
         except Unsupported:
             continue
         is_named = isinstance(term.sole, terms.Logistic | terms.Softmax)
-        is_share = above and term.is_nonnegative and isinstance(share_of(term), terms.Sum)
+        is_share = above and term.is_nonnegative and share_of(split_extent(term)[0])
         if as_log_of_increment(root) and not (is_named or odds_of_share(term)):
             return None  # its own rule keeps the digits of a small increment
         if is_share or (is_large and (is_named or _has_a_total(total))):

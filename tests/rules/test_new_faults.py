@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import describe, is_right, rewritten, run, run_node_by_node
+from harness import assert_fixed, describe, is_right, rewritten, run, run_node_by_node
 from sketch import F16, F32, exp, log, op, sigmoid, sketch, softmax, tanh
 from truth import truth
 
@@ -173,6 +173,23 @@ NEAR_ZERO = {
         {"x": [-0.0004811226, 1], "z": [-0.0004015192, 1]},
     ),
 }
+DIGITS = {
+    "one plus a tail, times a switch": (
+        lambda x, y: log((1 + cdf(x) * exp(y)) * (y > 0.25).cast(F32)),
+        F32,
+        {"x": [-14, -4.4], "y": [100, 1]},
+    ),
+    "the inverse of a share": (
+        lambda x, y: log((sigmoid(y) + sigmoid(x)) / sigmoid(y)),
+        F32,
+        {"x": [-90, -130], "y": [-51, -100]},
+    ),
+    "the logarithm of a sum less that of its term": (
+        lambda x: log(cdf(x).sum()) - log(cdf(x)),
+        F32,
+        {"x": [-6.375, -4.375, -5.875]},
+    ),
+}
 CASES = POLES | FLOAT16 | UNDERFLOWS | ROUNDED_SCALES
 
 
@@ -184,3 +201,10 @@ def test_no_new_wrong_value(name, mode):
 @pytest.mark.parametrize("name", NEAR_ZERO)
 def test_a_logarithm_near_zero_is_no_further_off(name, mode):
     assert_right_or_as_it_was(*NEAR_ZERO[name], mode, atol=1e-8)
+
+
+@pytest.mark.parametrize("name", DIGITS)
+def test_a_logarithm_near_zero_gets_its_digits(name, mode):
+    form, dtype, given = DIGITS[name]
+    feeds = {key: np.array(values, dtype, ndmin=2) for key, values in given.items()}
+    assert_fixed(sketch(form, shape=feeds["x"].shape), feeds, mode, rtol=1e-4, atol=0)

@@ -58,10 +58,14 @@ class Scaled:
         return self.scale or builder_of(self.any_part).constant(0, self.any_part.dtype)
 
 
+def is_switch(value: Value) -> bool:
+    return value.op == "Cast" and value.inputs[0].dtype == BOOL
+
+
 def of_mask(value: Value, dtype: int) -> Scaled | None:
     """Booleans that were cast need no mantissa."""
     builder = builder_of(value)
-    if value.op != "Cast" or value.inputs[0].dtype != BOOL or not builder.has("Where"):
+    if not is_switch(value) or not builder.has("Where"):
         return None
     return Scaled(None, where(value.inputs[0], builder.constant(0, dtype), -math.inf))
 
