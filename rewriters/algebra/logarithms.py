@@ -83,15 +83,15 @@ def _log_of_product(evaluator: Evaluator, term: Term) -> Value:
     if hyperbolic := as_power_of_cosh(term):
         growth, power, coefficient = hyperbolic
         return elementwise.log_cosh(evaluator.exponent(growth)) * power + math.log(coefficient)
-    if switches := _switches_in(term):
-        masks = (log(evaluator.factor(each.value)) * term.power_of(each) for each in switches)
-        return sum(masks, evaluator.log(term.without(*switches)))
     if coefficient > 0 and (odds := odds_of_share(term)):
         return elementwise.log_sigmoid(evaluator.log(odds[0])) + math.log(coefficient / odds[1])
     if excess := _excess_over_one(term):
         return elementwise.softplus(evaluator.log(excess))
     if coefficient > 0 and (raised := _log_of_power(evaluator, term)):
         return raised + math.log(coefficient)
+    if switches := _switches_in(term):
+        masks = (log(evaluator.factor(each.value)) * term.power_of(each) for each in switches)
+        return sum(masks, evaluator.log(term.without(*switches)))
     if isinstance(atom, Normal) and coefficient == 2:
         far = evaluator.log(term.unit) + math.log(2)
         return gaussian.log1p_erf(evaluator.exponent(atom.growth), far)

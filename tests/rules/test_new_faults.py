@@ -179,6 +179,11 @@ DIGITS = {
         F32,
         {"x": [-14, -4.4], "y": [100, 1]},
     ),
+    "a share whose part holds a switch": (
+        lambda x, y: increment(sigmoid(x) * (x > -300).cast(F32), exp(y)),
+        F32,
+        {"x": [0.5, -200], "y": [0.25, -200]},
+    ),
     "the inverse of a share": (
         lambda x, y: log((sigmoid(y) + sigmoid(x)) / sigmoid(y)),
         F32,
