@@ -1,6 +1,14 @@
 """Every rule, in the order in which they are asked."""
 
-from onnx_stable.rewriters.explog import differences, entropy, guards, logs, ratios, readers
+from onnx_stable.rewriters.explog import (
+    decisions,
+    differences,
+    entropy,
+    guards,
+    logs,
+    ratios,
+    readers,
+)
 from onnx_stable.rewriters.exporters import distributions, own_ops, repairs, tf2onnx
 from onnx_stable.rewriters.half import masks, regions, sources
 from onnx_stable.rewriters.rule import RuleSet
@@ -37,4 +45,5 @@ CATALOG = RuleSet.of(
     *lengths.RULES,
     *factors.RULES,
     holds=(differences.HIDDEN_MASK, differences.MIRRORED, *readers.UNMENDABLE),
+    companions=decisions.meeting,
 )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from onnx_stable._errors import InputError
+from onnx_stable._graph.graph import Graph
 from onnx_stable._graph.values import Value
 
 Inside = Callable[[Value], bool]  # which values around the root a report spells out
@@ -20,7 +21,6 @@ def one_of(*values: Value) -> Inside:
 class Fix:
     build: Callable[[], Value]  # in any float type; it may raise Unsupported
     inside: Inside = lambda value: False
-    companions: Callable[[], dict[Value, Value]] = dict  # other values to replace along with it
     remark: str = ""  # follows the new formula in the report
 
 
@@ -100,10 +100,12 @@ class RuleSet:
     enabled: frozenset[str]
     disabled: frozenset[str] = frozenset()  # by name, as against merely not opted into
     holds: tuple[Hold, ...] = ()
+    # Other values to replace along with a site. If that raises Unsupported, the site stays too.
+    companions: Callable[[Graph, Value], dict[Value, Value]] = lambda graph, site: {}
 
     @classmethod
-    def of(cls, *rules: Rule, holds: tuple[Hold, ...] = ()) -> RuleSet:
-        return cls(rules, frozenset(rule.name for rule in rules if rule.default), holds=holds)
+    def of(cls, *rules: Rule, **settings: Any) -> RuleSet:
+        return cls(rules, frozenset(rule.name for rule in rules if rule.default), **settings)
 
     def __iter__(self) -> Iterator[Rule]:
         return iter(self.rules)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol, cast
 
 import numpy as np
 import onnx
 
 from onnx_stable._analysis.facts import length_along
+from onnx_stable._analysis.idioms import without_casts
 from onnx_stable._graph.constants import numpy_type, uniform
 from onnx_stable._graph.dims import Axes, Shape, covers
 from onnx_stable._graph.dtypes import (
@@ -20,6 +21,7 @@ from onnx_stable._graph.dtypes import (
     HALVES,
     INT64,
     infer_dtype,
+    is_float,
     same_typed_inputs,
     schema_of,
     working_type,
@@ -53,7 +55,7 @@ class Builder:
         self.blends = not target.custom  # the library has a quick Where, in its tiles
         self.carried: dict[Value, Callable[[], Sequence[Value]]] = {}  # by the twins of states
         self.is_site: Callable[[Value], bool] = lambda value: False  # the plan answers this
-        self.held: Container[Value] = ()  # the sites that a hold keeps as they are
+        self.held: dict[Value, str] = {}  # the sites that a hold keeps as they are, and why
         self._planned: dict[Hashable, Node] = {}
         self._constants: dict[Hashable, Value] = {}
 
@@ -96,6 +98,8 @@ class Builder:
         """The operation that made `value`, on other inputs."""
         node = value.node
         assert node is not None
+        if node.op == "Div" and is_float(inputs[1]):
+            return self._quotient(*inputs)
         return self.node(node.op, inputs, node.attributes, len(node.outputs))[value.index]
 
     def placeholder(self, dtype: int, shape: Shape | None = None) -> Value:
@@ -192,10 +196,15 @@ class Builder:
     def arithmetic(self, op: str, a: Value | float, b: Value | float) -> Value:
         if type(a) is not Value or type(b) is not Value:
             a, b = self._operands(a, b)
-        # onnxruntime's optimiser turns (1 / a) * (1 / b) into a model that does not load.
-        if op == "Div" and a.tensor is not None and not a.tensor.dims and uniform(a) == 1:
+        return self._quotient(a, b) if op == "Div" else self.op(op, a, b)
+
+    def _quotient(self, a: Value, b: Value) -> Value:
+        """onnxruntime's optimiser turns (1 / a) * (1 / b) into a model that does not load."""
+        number = without_casts(a)
+        is_one = number.tensor is not None and uniform(number) == 1
+        if is_one and (not shape_of(number) or covers(shape_of(b), shape_of(number))):
             return self.op("Reciprocal", b)
-        return self.op(op, a, b)
+        return self.op("Div", a, b)
 
     def _operands(self, a: Value | float, b: Value | float) -> tuple[Value, Value]:
         if isinstance(a, Value):

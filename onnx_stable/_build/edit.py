@@ -11,6 +11,7 @@ import onnx
 from onnx_stable._build.branches import join_ifs
 from onnx_stable._build.builder import builder_of
 from onnx_stable._build.emit import Writer
+from onnx_stable._build.endings import Endings
 from onnx_stable._build.twins import attach, payloads_of
 from onnx_stable._graph import ports
 from onnx_stable._graph.dtypes import FLOAT16, FLOAT32
@@ -89,6 +90,7 @@ class Editor:
     def __init__(self, graph: Graph, edit: Edit) -> None:
         self._graph, self._replacements, self._live = graph, edit.replacements, edit.live
         twins, hidden = edit.twins, edit.hidden
+        self._endings = Endings({root: each.value for root, each in edit.replacements.items()})
         self._names = Names(graph.names)
         self._has_foreign_operators = any(
             "::" in op and op not in graph.functions and not op.startswith(("ai.onnx", DOMAIN))
@@ -155,7 +157,7 @@ class Editor:
             for root in roots:
                 replacement = self._replacements[root]
                 writer.stem, writer.rule = root.name, replacement.rule
-                writer.name(_as_computed(root, replacement.value), root.name)
+                writer.name(self._endings.safe(root, writer.written), root.name)
                 if root in self._widened:  # a CPU never rounded it, so the next site must not
                     writer.written[self._widened[root]] = writer.name(replacement.value.inputs[0])
                 changed = True
@@ -187,14 +189,6 @@ class Editor:
             for twin in self._twins_of[crossed]
         ]
         attach(twins, [self._names.fresh(f"{name}/previous") for _, name, _ in twins])
-
-
-def _as_computed(root: Value, value: Value) -> Value:
-    """After a Cast, onnxruntime's CPU provider would round a choice's other operand to float16."""
-    choices = (node for node in root.same.readers if node.op in ("Max", "Min", "Where", "Concat"))
-    others = (x for node in choices for x in node.inputs if x is not root.same and x.step)
-    is_needed = root.dtype == FLOAT16 and any(each.dtype == FLOAT16 for each in others)
-    return builder_of(root).copy(value) if is_needed else value
 
 
 def _forget(graph: onnx.GraphProto, names: set[str]) -> None:

@@ -60,7 +60,7 @@ class Plan:
     ) -> None:
         self.edit = Edit()
         self._rules, self._refusal_of, self._function_of = rules, refusal_of, function_of
-        builder = builder_of(graph.absent)
+        self._graph, self._builder = graph, (builder := builder_of(graph.absent))
         builder.is_site = self._is_site
         unwritable = builder.target.refusal
         self._refusal = Refusal(unwritable) if unwritable else None
@@ -71,9 +71,8 @@ class Plan:
         self._finders = _finders_by_root(rules, graph.operators | graph.dtypes)
         self._dtypes = graph.dtypes
         self._memo = graph.memo
-        self._held: dict[Value, Refusal] = {}
         if held := _held_sites(rules, graph):
-            self._held = builder.held = held
+            builder.held = held
             self._memo.forget(keeping=uniform)  # some answers counted on those being mended
         self._walk(graph)
         del self._read, self._settled  # large, and the edit is where memory peaks
@@ -104,7 +103,7 @@ class Plan:
         return not any(map(self._is_site, affected))
 
     def _is_site(self, value: Value) -> bool:
-        is_open = value.op in self._finders and value.same not in self._held
+        is_open = value.op in self._finders and value.same not in self._builder.held
         return is_open and any(
             isinstance(found, Fix) and rule.name in self._rules.enabled
             for rule, found in self._findings(value)
@@ -166,7 +165,8 @@ class Plan:
                 self._skip(root, rule, found, f"the rule {rule.name} {how}", by_choice=True)
                 return False
             refused = self._refusal or self._refusal_of((self._place(root), root.name))
-            if refused := refused or self._held.get(root.same):
+            held = self._builder.held.get(root.same)
+            if refused := refused or (Refusal(held) if held else None):
                 self._skip(root, rule, found, refused.reason, by_choice=refused.by_choice)
                 return False
             try:
@@ -183,8 +183,12 @@ class Plan:
     def _accept(self, root: Value, own: Rule, fix: Fix) -> None:
         scope, rule = root.scope, own.name
         assert scope is not None
-        planned = {root: _fitted(fix.build(), root), **fix.companions()}
-        self._require_enabled_forms(planned[root], own)
+        built = {root: fix.build(), **self._rules.companions(self._graph, root)}
+        planned = {
+            x: _fitted(new, x) for x, new in built.items() if x not in self.edit.replacements
+        }
+        for value in planned.values():
+            self._require_enabled_forms(value, own)
         all_needs = [
             needs_of(value, old.scope or scope, self._settled) for old, value in planned.items()
         ]
@@ -197,6 +201,7 @@ class Plan:
             self.edit.hidden |= dict.fromkeys(needs.hidden, rule)
             self.edit.twins |= dict.fromkeys(needs.twins, rule)
         self.edit.replacements |= {old: Replacement(rule, value) for old, value in planned.items()}
+        self.edit.live -= {old.node for old in planned if old.node and len(old.node.outputs) == 1}
         labels, before = self._describe(root, fix.inside)
         after = formula(planned[root])
         # The workings of a long form, or of an earlier one, say less than what it computes.
@@ -249,13 +254,13 @@ def _finders_by_root(rules: RuleSet, present: Set[str | int]) -> dict[str, _Find
     return {op: _Finders(each) for op, each in found.items()}
 
 
-def _held_sites(rules: RuleSet, graph: Graph) -> dict[Value, Refusal]:
-    held: dict[Value, Refusal] = {}
+def _held_sites(rules: RuleSet, graph: Graph) -> dict[Value, str]:
+    held: dict[Value, str] = {}
     for hold in (each for each in rules.holds if each.roots & graph.operators):
         nodes = (node for scope in graph.scopes for node in scope.nodes if node.op in hold.roots)
         for root in (each for node in nodes for each in node.outputs[:1]):
             if (found := [*hold.find(root)]) and root in graph.live:
-                held |= dict.fromkeys(found, Refusal(hold.reason))
+                held |= dict.fromkeys(found, hold.reason)
     return held
 
 

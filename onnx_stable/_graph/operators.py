@@ -178,6 +178,7 @@ EXPONENTIAL = family(lambda op: op.is_exponential)
 MULTIPLYING = family(lambda op: op.multiplies)
 LEFTOVERS = family(lambda op: op.is_leftover)
 COMPARING = family(lambda op: op.layout is _BROADCAST and op.degree == 0)
+RANKING = frozenset(["ArgMax", "ArgMin", "Hardmax", "TopK"])
 CASTING = frozenset(["Cast", "CastLike"])
 VIEWS = RESHAPING | CASTING | {"Expand", "Transpose", "Neg"}
 ARITHMETIC = frozenset(["Add", "Sub", "Sum", "Mul", "Div", "Max", "Min", "Clip"])

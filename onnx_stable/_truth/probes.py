@@ -9,14 +9,16 @@ from typing import Any
 import numpy as np
 from flint import arb, ctx
 
-from onnx_stable._graph.formats import Format
+from onnx_stable._graph.formats import SINGLE, Format
 from onnx_stable._graph.graph import Graph
-from onnx_stable._graph.operators import MOVING
-from onnx_stable._graph.values import Array, Node, Value
+from onnx_stable._graph.operators import COMPARING, MOVING, RANKING
+from onnx_stable._graph.values import Array, Node, Value, op_of
 from onnx_stable._run.interpreter import Observer, Schedule
 from onnx_stable._truth import disturbances, reals
 from onnx_stable._truth.referee import PRECISIONS, Referee, Truth, Way, lift, lowered
 from onnx_stable._truth.tensors import Exact, TooLarge
+
+ROUNDINGS = 4  # how many rounding errors of each input and each node are excused
 
 
 class _Kept(Observer, dict[Value, Any]):
@@ -94,6 +96,10 @@ class Probes:
         def response(share: float) -> Array:
             return self._shift(feeds, truth, held(share, seed, graph), lost=np.inf) / share
 
+        if _is_a_decision(graph.main.outputs[0]):
+            # It jumps or it stays, so the roundings are multiplied, and tried with both signs.
+            flips = (response(ROUNDINGS * sign) != 0 for sign in (2, -2))
+            return np.where(np.logical_or(*flips), SINGLE.largest, 0)
         full, scaled = response(1), response(1 / 64)
         linear = np.isfinite(full) & (full <= 2 * scaled) & (scaled <= 2 * full)
         is_slight = np.maximum(full, scaled) <= self.coarsest.tolerance * np.abs(truth.values)
@@ -169,6 +175,11 @@ class Probes:
 
     def _lifted(self, feeds: Mapping[str, Any]) -> dict[Value, Any]:
         return {value: lift(array) for value, array in self._referee.fed(feeds).items()}
+
+
+def _is_a_decision(result: Value) -> bool:
+    op = op_of(result)
+    return op in COMPARING | RANKING | {"Sign"} and (op != "TopK" or result.index == 1)
 
 
 def _in_floats(truth: Truth) -> Truth:

@@ -9,11 +9,10 @@ import numpy as np
 
 from onnx_stable._graph.values import Array
 from onnx_stable._truth.disturbances import as_logarithms, as_written, working
-from onnx_stable._truth.probes import Probes
+from onnx_stable._truth.probes import ROUNDINGS, Probes
 from onnx_stable._truth.referee import Truth
 
 MARGIN = 2  # a value must miss the tolerance by this factor, so that one ULP decides nothing
-_ROUNDINGS = 4  # how many rounding errors of each input and each node are excused
 _MOST_PROBES = 8
 
 
@@ -48,7 +47,7 @@ class Tolerance:
     def _add_up(self) -> None:
         self.allowed = self.basic + self.conditioning + self._written + self._logs
         # Where the original copes, its exponents are in range, which bounds what they cost.
-        bound = 2 * math.log(self.form.largest) * _ROUNDINGS * self.form.roundoff
+        bound = 2 * math.log(self.form.largest) * ROUNDINGS * self.form.roundoff
         excused = np.minimum(self.conditioning + self._logs, bound * np.maximum(self.size, 1))
         self.to_keep = self.basic + excused + self._written
         overflows = np.minimum(self._written, self._logs) + self.conditioning > self.form.largest
@@ -86,4 +85,4 @@ class Tolerance:
 
 def _grown(allowance: Array, shift: Array) -> Array:
     """A collapse excuses nothing."""
-    return np.asarray(np.maximum(allowance, _ROUNDINGS * np.where(np.isinf(shift), 0, shift)))
+    return np.asarray(np.maximum(allowance, ROUNDINGS * np.where(np.isinf(shift), 0, shift)))

@@ -22,7 +22,12 @@ from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import may_lose_digits, share_of
 from onnx_stable.rewriters.algebra.masking import passes_over_a_guard
 from onnx_stable.rewriters.algebra.reach import reach
-from onnx_stable.rewriters.algebra.reading import follows_exponential, is_read_through, log_argument
+from onnx_stable.rewriters.algebra.reading import (
+    follows_exponential,
+    is_read_through,
+    log_argument,
+    raised_probability,
+)
 from onnx_stable.rewriters.algebra.rounding import KEEPING_ERROR, inexact_sources, is_coarse
 from onnx_stable.rewriters.algebra.terms import (
     Atom,
@@ -101,7 +106,7 @@ def _loss(term: Term, is_magnified: bool, is_lifted: bool) -> _Loss:
 
 def _can_have_underflowed(atom: Atom) -> bool:
     if isinstance(atom, Far):
-        return _is_of_exponentials(atom.value.inputs[0])
+        return _is_of_exponentials(atom.value.inputs[0]) and not raised_probability(atom)
     return isinstance(atom, Plain) and _is_product(atom.value)
 
 

@@ -362,6 +362,13 @@ def _power(value: Value) -> Term | None:
     return base**power
 
 
+def raised_probability(atom: Far) -> Term | None:
+    """p, for p ^ t with a tensor t and a p that is one exponential, sigmoid or softmax."""
+    term = whole(atom.value.inputs[0]) if atom.value.op == "Pow" else None
+    is_bare = term and (not term.factors or isinstance(term.sole, Logistic | Softmax))
+    return term if term and is_bare and term.is_exponential and term.is_nonnegative else None
+
+
 @_reads("Abs")
 def _abs(value: Value) -> Term | None:
     term = read(value.inputs[0])

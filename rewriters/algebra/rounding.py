@@ -18,6 +18,8 @@ from onnx_stable._graph.operators import (
     REDUCING,
     SAME_SHAPE,
     SELECTING,
+    Layout,
+    traits,
 )
 from onnx_stable._graph.values import Node, Value
 from onnx_stable._graph.walks import walk
@@ -105,12 +107,23 @@ def _parts(term: Term) -> frozenset[tuple[Atom | Value, bool]]:
     return frozenset(parts)
 
 
+def _mixes_probabilities(value: Value) -> bool:
+    """A pool or a convolution of them alone. One of gated activations is an ordinary layer."""
+    if traits(value.op).layout is not Layout.WINDOW and value.op not in ("Conv", "ConvTranspose"):
+        return False
+    term = read(value.inputs[0])
+    while isinstance(term.sole, Moved):
+        term = term.sole.terms[0]
+    return term.is_exponential and all(atom.is_exponential for atom, _ in term.factors)
+
+
 def inexact_sources(opaque: Value, through: Set[str] = KEEPING_ERROR) -> Iterator[Value]:
     """The probabilities and exponentials that a plain tensor is made of."""
 
     def behind(value: Value) -> tuple[Value, ...]:
         is_opaque = read(value).unit == plain(value) or value.op == "Neg"
-        return value.inputs if is_opaque and value.op in through else ()
+        is_passed = value.op in through or _mixes_probabilities(value)
+        return value.inputs if is_opaque and is_passed else ()
 
     for value in walk([opaque], behind, _MOST_VISITED):
         source = read(value)

@@ -24,6 +24,7 @@ from onnx_stable._build.forms.scaled import ORDINARY_LEVEL, Scaled, add_all
 from onnx_stable._build.twins import state_twin
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import FLOAT64
+from onnx_stable._graph.formats import smallest_normal
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.ports import state_sources
 from onnx_stable._graph.values import Value
@@ -35,6 +36,7 @@ from onnx_stable.rewriters.algebra.cancelling import (
 )
 from onnx_stable.rewriters.algebra.identities import summands
 from onnx_stable.rewriters.algebra.masking import cancels_a_mask, mask_in, may_cancel_in
+from onnx_stable.rewriters.algebra.reading import raised_probability
 from onnx_stable.rewriters.algebra.saturation import with_ones_apart
 from onnx_stable.rewriters.algebra.terms import (
     Atom,
@@ -166,6 +168,10 @@ def _scaled_atom(evaluator: Evaluator, atom: Atom) -> Scaled:
     match atom:
         case Plain(value):
             return scaled.of_mask(value, evaluator.dtype) or Scaled(evaluator.factor(value), None)
+        case Far(value) if base := raised_probability(atom):
+            power, size = evaluator.lift(value.inputs[1]), evaluator.log(base)
+            is_one = minimum(abs(power), abs(size)) < smallest_normal(size.dtype)  # even 0 ^ 0
+            return Scaled(None, where(is_one, 0, power * size))
         case Far(value):
             return wide.scaled_result(value, evaluator.factor(value.inputs[0]))
         case Carried():

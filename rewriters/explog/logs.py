@@ -13,7 +13,7 @@ from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.memo import Unsupported, memoized
 from onnx_stable._graph.operators import CASTING, EXPONENTIAL, RESHAPING
-from onnx_stable._graph.shapes import shape_of, softmax_axes
+from onnx_stable._graph.shapes import shape_of
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra import terms
 from onnx_stable.rewriters.algebra.cancelling import share_of
@@ -93,23 +93,6 @@ def _only_cancels(site: _Site) -> bool:
     ]
     one = [each for each in plain if each.coefficient > 0]
     return bool(one) and all(each in one or (-each).is_nonnegative for each in addends)
-
-
-def _indices_from_logits(logarithm: Value) -> dict[Value, Value]:
-    """Probabilities that underflow tie at 0, so their TopK indices would not match their logs."""
-    ranked = logarithm.inputs[0]
-    while ranked.op in RESHAPING or ranked is not without_casts(ranked):
-        ranked = ranked.inputs[0]
-    if ranked.op != "TopK" or not ranked.node or len(ranked.node.outputs) != 2:
-        return {}
-    source, indices = without_casts(ranked.inputs[0]), ranked.node.outputs[1]
-    axes = Axes.of((ranked.attribute("axis", -1),), shape_of(source))
-    if not (source.op == "Sigmoid" or (source.op == "Softmax" and softmax_axes(source) == axes)):
-        return {}
-    if not indices.scope or not (indices.readers or indices in indices.scope.outputs):
-        return {}
-    logits = builder_of(ranked).widened(source.inputs[0])
-    return {indices: builder_of(ranked).repeat(indices, [logits, *ranked.inputs[1:]])}
 
 
 def _logged(value: Value) -> Term | None:
@@ -239,7 +222,7 @@ def _fix(site: _Site) -> Fix:
         return is_operand or is_read_through(value)
 
     if root.op in LOGARITHMS:
-        return replace(log_fix(root, site.term), companions=lambda: _indices_from_logits(root))
+        return log_fix(root, site.term)
     return replace(log_fix(root, site.term, site.sign), inside=inside)
 
 

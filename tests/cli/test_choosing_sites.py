@@ -11,6 +11,7 @@ from verify.handmade import model
 import onnx_stable
 from onnx_stable import InputError, _engine
 from onnx_stable._cli import main
+from onnx_stable._engine import _collecting_seldom
 
 TWO = {"inputs": "float[N, 6] x, float[N, 6] z"}
 BODY = "p = Sigmoid(x) head_a = Log(p) q = Softmax(z) head_b = Log(q) y = Add(head_a, head_b)"
@@ -75,6 +76,15 @@ def test_rewrite_verifies_in_python_and_leaves_the_collector_on():
     assert onnx_stable.rewrite("m.onnx").verification is None
     assert not onnx_stable.check("m.onnx", inputs="in.npz").passed
     assert (gc.isenabled(), gc.get_threshold(), gc.get_freeze_count()) == (True, threshold, 0)
+
+
+def test_rewrites_that_overlap_leave_the_collector_as_it_was():
+    threshold, first, second = gc.get_threshold(), _collecting_seldom(), _collecting_seldom()
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    second.__exit__(None, None, None)
+    assert gc.get_threshold() == threshold
 
 
 def test_a_result_that_failed_cannot_be_saved(wrong_rule, tmp_path):

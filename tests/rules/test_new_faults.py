@@ -213,3 +213,54 @@ def test_a_logarithm_near_zero_gets_its_digits(name, mode):
     form, dtype, given = DIGITS[name]
     feeds = {key: np.array(values, dtype, ndmin=2) for key, values in given.items()}
     assert_fixed(sketch(form, shape=feeds["x"].shape), feeds, mode, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("source", [exp, sigmoid, softmax])
+def test_a_temperature_that_is_an_input(source, mode):
+    feeds = {
+        "x": np.array([[-104, -101, -107, -300], [0, -200, -INF, 1], [0, -INF, 3, 100]], F32),
+        "t": np.array([[0.1], [2], [0]], F32),
+    }
+    model = sketch(lambda x, t: log(share(source(x) ** t)), shape=(3, 4), t=(3, 1))
+    assert_fixed(model, feeds, mode)
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda e: op.AveragePool(e, kernel_shape=[1]),
+        lambda e: op.MaxPool(e, kernel_shape=[1]),
+        lambda e: op.Conv(e, np.ones((1, 1, 1))),
+    ],
+)
+def test_a_pooled_term_that_is_lost_is_not_taken_for_zero(mix, mode):
+    feeds = {"x": np.array([[[-120, 95, 1]]], F32), "y": np.array([[[-121, 94, 2]]], F32)}
+    model = sketch(lambda x, y: log(mix(exp(x)) + exp(y)), shape=(1, 1, 3))
+    (after,) = run(rewritten(model, mode).model, feeds)
+    assert (is_right(after, np.logaddexp(*feeds.values())) | ~np.isfinite(after)).all()
+    assert np.isfinite(after[0, 0, 2])
+
+
+def layer_norm(x):
+    centred, weights = x - x.mean(), np.array([0.5, 0.75])
+    return centred / op.Sqrt((centred**2).mean() + 1e-3) * weights + weights
+
+
+@pytest.mark.parametrize(
+    ("form", "dtype"),
+    [
+        (lambda x, y: layer_norm(x * x) * y, F16),
+        (lambda x, y: layer_norm(softplus(x)) * y, F16),
+        (lambda x, y: layer_norm(x) * y + log(sigmoid(x)), F16),
+        (lambda x, y: log(exp(x)) * (1 / y), F32),
+        (lambda x, y: op.Atanh(tanh(x)) * (1 / y), F16),
+        (lambda x, y: (1 / log(exp(x))) * log(exp(x)) * y, F16),
+        (lambda x, y: (1 / exp(-x)) * (1 / y) * (1 / log(exp(x))), F16),
+    ],
+)
+def test_the_optimiser_does_not_fuse_it_into_an_invalid_model(form, dtype, mode):
+    feeds = {"x": np.array([[0.5, 1.5]], dtype), "y": np.array([[2, -3]], dtype)}
+    model = sketch(form, dtype, shape=(1, 2))
+    result = rewritten(model, mode)
+    assert result.sites
+    assert is_right(run(result.model, feeds)[0], truth(model, feeds)[0]).all()

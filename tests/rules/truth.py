@@ -161,6 +161,7 @@ _ELEMENTWISE = {
     "Greater": lambda a, b: np.asarray(a > b, bool),
     "Less": lambda a, b: np.asarray(a < b, bool),
     "Equal": lambda a, b: np.asarray(a == b, bool),
+    "Sign": _each(mpmath.sign),
     "Not": np.logical_not,
     "IsInf": lambda x: _each(mpmath.isinf)(x).astype(bool),
     "MatMul": lambda a, b: np.asarray(np.matmul(a, b) + ZERO, object),
@@ -245,6 +246,9 @@ def _apply(node, opset, operands):
         prefixes = [np.take(x, np.arange(n + 1 - skipped), axis) for n in range(x.shape[axis])]
         sums = np.concatenate([total(prefix, [axis]) for prefix in prefixes] or [x], axis)
         return [np.flip(sums, axis) if given.get("reverse") else sums]
+    if name in ("ArgMax", "ArgMin"):
+        pick = np.argmax if name == "ArgMax" else np.argmin
+        return [pick(x, given.get("axis", 0), keepdims=bool(given.get("keepdims", 1)))]
     assert name == "TopK", name
     order = np.argsort(-x if given.get("largest", 1) else x, -1, kind="stable")[
         ..., : operands[1][0]
