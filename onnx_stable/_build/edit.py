@@ -11,9 +11,9 @@ import onnx
 from onnx_stable._build.branches import join_ifs
 from onnx_stable._build.builder import builder_of
 from onnx_stable._build.emit import Writer
-from onnx_stable._build.endings import Endings
 from onnx_stable._build.twins import attach, payloads_of
 from onnx_stable._graph import ports
+from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dtypes import FLOAT16, FLOAT32
 from onnx_stable._graph.graph import Graph
 from onnx_stable._graph.memo import Unsupported
@@ -90,7 +90,6 @@ class Editor:
     def __init__(self, graph: Graph, edit: Edit) -> None:
         self._graph, self._replacements, self._live = graph, edit.replacements, edit.live
         twins, hidden = edit.twins, edit.hidden
-        self._endings = Endings({root: each.value for root, each in edit.replacements.items()})
         self._names = Names(graph.names)
         self._has_foreign_operators = any(
             "::" in op and op not in graph.functions and not op.startswith(("ai.onnx", DOMAIN))
@@ -157,7 +156,7 @@ class Editor:
             for root in roots:
                 replacement = self._replacements[root]
                 writer.stem, writer.rule = root.name, replacement.rule
-                writer.name(self._endings.safe(root, writer.written), root.name)
+                writer.name(_kept_apart(root, replacement.value, writer), root.name)
                 if root in self._widened:  # a CPU never rounded it, so the next site must not
                     writer.written[self._widened[root]] = writer.name(replacement.value.inputs[0])
                 changed = True
@@ -189,6 +188,24 @@ class Editor:
             for twin in self._twins_of[crossed]
         ]
         attach(twins, [self._names.fresh(f"{name}/previous") for _, name, _ in twins])
+
+
+def _beside(root: Value, *readers: str) -> list[Value]:
+    nodes = (node for node in root.same.readers if node.op in readers)
+    return [x for node in nodes for x in node.inputs if x is not root.same and x.step]
+
+
+def _kept_apart(root: Value, value: Value, writer: Writer) -> Value:
+    """A copy, where onnxruntime would mistreat the replacement's last node."""
+    # After a Cast, the CPU provider would round a choice's other operand to float16.
+    others = _beside(root, "Max", "Min", "Where", "Concat") if root.dtype == FLOAT16 else ()
+    if any(each.dtype == FLOAT16 for each in others):
+        value = builder_of(root).copy(value)
+    # Dropping an Identity or an idle Expand before a product with 1 / x breaks the model.
+    if any(x.op == "Div" and uniform(x.inputs[0]) == 1 for x in _beside(root, "Mul")):
+        while value.scope is not None or value in writer.written or value.op == "Expand":
+            value = builder_of(root).copy(value)
+    return value
 
 
 def _forget(graph: onnx.GraphProto, names: set[str]) -> None:

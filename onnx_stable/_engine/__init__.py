@@ -16,6 +16,7 @@ from onnx_stable._build.builder import Builder
 from onnx_stable._build.edit import Editor
 from onnx_stable._build.inlining import Inliner
 from onnx_stable._engine.choice import EVERY_SITE, Choice, Place, Refusal
+from onnx_stable._engine.fusions import may_hold_a_norm, plan_barriers
 from onnx_stable._engine.plan import Plan
 from onnx_stable._engine.tiles import plan_tiles
 from onnx_stable._graph.graph import Graph
@@ -133,12 +134,13 @@ class _Attempt:
             is_inside_new_form = self._own_names and place[1] not in self._own_names
             return None if is_inside_new_form else choice.refusal_of(place)
 
-        most = 0
+        most, has_norms = 0, False
         for round_number in itertools.count():
             graph, builder = self._read(target)
             plan = Plan(graph, rules, refusal_of, self._inliner.function_of)
             self._own_names = self._own_names or graph.names
             self._has_bodies |= len(graph.scopes) > 1 or builder.has_branched
+            has_norms |= may_hold_a_norm(graph)
             # Forms that each hold several new sites would fill the memory before the last round.
             is_breeding = round_number > 1 and len(plan.sites) > _MOST_GROWTH * most
             most = max(most, len(plan.sites))
@@ -156,6 +158,9 @@ class _Attempt:
                 break
         if target.custom and self._sites:
             self._tile(rules, target)
+        if has_norms and self._sites:
+            graph, _ = self._read(target)
+            Editor(graph, plan_barriers(graph)).apply()
         return set()
 
     def _read(self, target: Target) -> tuple[Graph, Builder]:

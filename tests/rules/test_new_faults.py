@@ -241,9 +241,11 @@ def test_a_pooled_term_that_is_lost_is_not_taken_for_zero(mix, mode):
     assert np.isfinite(after[0, 0, 2])
 
 
-def layer_norm(x):
+def layer_norm(x, dtype=F16):
+    x = x if dtype == F16 else x.cast(dtype)
     centred, weights = x - x.mean(), np.array([0.5, 0.75])
-    return centred / op.Sqrt((centred**2).mean() + 1e-3) * weights + weights
+    unit = centred / op.Sqrt((centred ** np.array(2, dtype)).mean() + np.array(1e-3, dtype))
+    return (unit if dtype == F16 else unit.cast(F16)) * weights + weights
 
 
 @pytest.mark.parametrize(
@@ -252,6 +254,10 @@ def layer_norm(x):
         (lambda x, y: layer_norm(x * x) * y, F16),
         (lambda x, y: layer_norm(softplus(x)) * y, F16),
         (lambda x, y: layer_norm(x) * y + log(sigmoid(x)), F16),
+        (lambda x, y: layer_norm(x, F32) * y + log(softmax(x)), F16),
+        (lambda x, y: layer_norm(x * x, F32) * y, F16),
+        (lambda x, y: (layer_norm(x) * y, x.cast(F32)), F16),
+        (lambda x, y: layer_norm(share(exp(x))) * y, F16),
         (lambda x, y: log(exp(x)) * (1 / y), F32),
         (lambda x, y: op.Atanh(tanh(x)) * (1 / y), F16),
         (lambda x, y: (1 / log(exp(x))) * log(exp(x)) * y, F16),
