@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from onnx_stable._analysis.facts import scanned
-from onnx_stable._build.builder import builder_of, exp, maximum, minimum, saturated, where
+from onnx_stable._build.builder import builder_of, clip, exp, maximum, minimum, saturated, where
 from onnx_stable._build.forms import (
     elementwise,
     exponents,
@@ -196,10 +196,7 @@ def _scaled_atom(evaluator: Evaluator, atom: Atom) -> Scaled:
         case Sum(terms):
             return scaled.add([parts(term) for term in terms])
         case Difference(first, second):
-            a, b = map(evaluator.log_near_zero, (first, second))
-            larger = saturated(maximum(a, b))
-            gap = elementwise.expm1(a - larger) + (0 - elementwise.expm1(b - larger))  # never -0
-            return Scaled(gap, larger)
+            return _exponential_gap(*map(evaluator.log_near_zero, (first, second)))
         case LogisticGap(first, second):
             return _logistic_gap(evaluator.exponent(first), evaluator.exponent(second))
         case Extreme(op, terms):
@@ -316,6 +313,16 @@ def _softplus(x: Value) -> Scaled:
     if x.dtype != FLOAT64:
         mantissa *= (1 + math.exp(-edge) / 2) - exp(minimum(x, -edge)) * 0.5
     return Scaled(mantissa, minimum(x + edge, 0))
+
+
+def _exponential_gap(a: Value, b: Value) -> Scaled:
+    """exp(a) - exp(b), with one expm1: for two, OpenVINO runs out of registers."""
+    larger = maximum(a, b)
+    scale = saturated(larger)
+    size = maximum(larger - scale, -1) - elementwise.expm1(minimum(a, b) - scale)
+    # The Clips are 1 and 2, or a NaN that a runtime's Max and Min may have dropped.
+    sign = clip(a, 1, 1) - clip(b, 2, 2) * builder_of(a).one_where(a < b, a.dtype)
+    return Scaled(size * sign, scale)
 
 
 def _logistic_gap(a: Value, b: Value) -> Scaled:
