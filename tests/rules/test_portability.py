@@ -231,3 +231,15 @@ def test_a_float64_softplus_keeps_its_tail_where_log_runs_in_float32():
             node.input[0] = names[2]
     got = run(fixed, feeds, optimize=False)
     assert_all_right(got, truth(model, feeds), feeds, rtol=1e-6, atol=0)
+
+
+def test_an_if_with_open_sizes_is_reshaped_or_openvino_spoils_a_later_concat():
+    nodes = rewritten(sketch(product, shape=DYNAMIC)).model.graph.node
+    (branch,) = (node for node in nodes if node.op_type == "If")
+    readers = {node.op_type for node in nodes if {*node.input} & {*branch.output}}
+    assert readers == {"Reshape"}
+
+
+def test_a_difference_has_one_series_for_which_openvino_has_registers():
+    model = rewritten(sketch(lambda a, b: exp(a) - exp(b))).model
+    assert op_types(model).count("Div") == 1

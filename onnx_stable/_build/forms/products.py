@@ -26,6 +26,7 @@ from onnx_stable._build.forms.running import (
     is_trusted,
     named,
     quick_if,
+    shaped_like,
 )
 from onnx_stable._build.forms.scaled import Scaled
 from onnx_stable._build.fused import fused
@@ -181,6 +182,7 @@ def _gradients(g: Value, a: Value, b: Value) -> tuple[Value, ...]:
         trusted = [is_trusted(product / (1 + abs(g)), depth=1 / 2)]
         trusted += [abs(each) < largest(g.dtype) for each in (product, *quick)]
         results = builder.branch(any_not(g.dtype, *trusted), results, quick, outer=quick)
+        results = [*map(shaped_like, results, quick)]
     return tuple(assume_shape(new, shape_of(x)) for new, x in zip(results, (a, b), strict=True))
 
 

@@ -65,6 +65,14 @@ def any_not(dtype: int, *flags: Value) -> Value:
     return count > 0
 
 
+def shaped_like(result: Value, like: Value) -> Value:
+    """An If's result. With open sizes and no Reshape, OpenVINO spoils a Concat further on."""
+    builder = builder_of(like)
+    if (sizes := builder.shape(like)).tensor is None:
+        result = builder.op("Reshape", result, sizes)
+    return assume_shape(result, shape_of(like))
+
+
 def quick_if(trusted: Value, quick: Scaled, exact: Scaled, *, tame: bool = True) -> Scaled:
     """`quick` if every element is trusted. Only otherwise is `exact` computed at all."""
     like, builder = quick.any_part, builder_of(trusted)
@@ -72,7 +80,7 @@ def quick_if(trusted: Value, quick: Scaled, exact: Scaled, *, tame: bool = True)
     slow = [exact.any_part, exact.scale_or_zero()]
     fast = [quick.any_part, builder.spread(quick.scale_or_zero(), quick.any_part)]
     parts = builder.branch(any_not(like.dtype, trusted), slow, fast, outer=[like])
-    mantissa, scale = (assume_shape(each, shape_of(like)) for each in parts)
+    mantissa, scale = (shaped_like(each, like) for each in parts)
     return Scaled(mantissa, scale, tame)
 
 
