@@ -27,6 +27,7 @@ UNBOUNDED = frozenset({"Exp", "Sigmoid", "Softmax"})
 # A rewrite may rely on how their results relate to their operands, as it may on a range.
 _RELATING = {"Min", "Max", "Pow", "Where", "Cast", "ReduceMax", "ReduceLogSumExp", "Expand"}
 _ARITHMETIC = MOVING | {"Add", "Sub", "Sum", "Mul", "Div", "Neg", "ReduceSum", "ReduceMean"}
+_SHORT_PRODUCT = {"Unsqueeze", "ReduceSum"}  # a MatMul of few terms, as a rewrite spells it
 _NEAR, _FAR = 32, 400  # how many values a search for related inputs may visit
 _UPSTREAM_DEPTH = 6
 _RELATION_ROUNDS = 2  # in a recurrence, each round would take in one more step
@@ -159,7 +160,8 @@ class Cutter:
         cut = self._closed()
         for _ in range(_RELATION_ROUNDS):
             # A product that the site computes already costs nothing more to look through.
-            through = _CHEAP | {step.op for step in (*cut.old.region, *cut.new.region)}
+            old, new = ({step.op for step in side.region} for side in (cut.old, cut.new))
+            through = _CHEAP | old | new | ({"MatMul"} if new - old >= _SHORT_PRODUCT else set())
             if not self._open(self._between(cut, lambda *_: True, _NEAR, through)):
                 break
             cut = self._closed()

@@ -6,6 +6,8 @@ from harness import assert_fixed, describe, is_right, rewritten, run, run_node_b
 from sketch import F16, F32, exp, log, op, sigmoid, sketch, softmax, tanh
 from truth import truth
 
+import onnx_stable
+
 INF, LOWEST = np.inf, float(np.finfo(F32).min)
 CAUSAL = np.tri(3, dtype=bool)
 
@@ -270,3 +272,12 @@ def test_the_optimiser_does_not_fuse_it_into_an_invalid_model(form, dtype, mode)
     result = rewritten(model, mode)
     assert result.sites
     assert is_right(run(result.model, feeds)[0], truth(model, feeds)[0]).all()
+
+
+def test_verify_sees_that_a_fallback_reads_a_short_product_of_its_other_input():
+    def form(z):
+        rest = 1 - exp(z) @ exp(z)
+        return exp(z) / op.CumSum(rest, np.int64(0)), rest
+
+    result = onnx_stable.rewrite(sketch(form, shape=(3, 3)), verify=True)
+    assert [site.verdict for site in result.verification.sites] == ["passed"]
