@@ -61,7 +61,9 @@ def _cancelled(root: Value, term: Term, is_passed: Callable[[Value], bool]) -> l
     sources = [each for each in walk([root], behind, _MOST_VISITED) if each.op in EXPONENTIAL]
     read_from = {x for each in sources for x in _values_in(read(each))} - held
     gone = {x.inputs[0] if x in sources else x for x in read_from} - held  # as of Erf and Tanh
-    return sorted(gone, key=lambda x: x.serial)
+    # A Softmax spreads a NaN along its row, so it stands in for its logits.
+    shares = {each.inputs[0]: each for each in sources if each.op == "Softmax"}
+    return sorted((shares.get(x, x) for x in gone), key=lambda x: x.serial)
 
 
 def _is_in_place(value: Value) -> bool:

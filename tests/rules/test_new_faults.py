@@ -281,3 +281,10 @@ def test_verify_sees_that_a_fallback_reads_a_short_product_of_its_other_input():
 
     result = onnx_stable.rewrite(sketch(form, shape=(3, 3)), verify=True)
     assert [site.verdict for site in result.verification.sites] == ["passed"]
+
+
+def test_a_softmax_that_cancels_leaves_nan_in_its_whole_row(mode):
+    model = sketch(lambda x, w: (softmax(x) * w + softmax(x)) / softmax(x), shape=(2, 2))
+    feeds = {"x": np.array([[1, np.nan], [0, -200]], F32), "w": np.full((2, 2), 2, F32)}
+    (after,) = run(rewritten(model, mode).model, feeds)
+    np.testing.assert_array_equal(after, [[np.nan, np.nan], [3, 3]])
