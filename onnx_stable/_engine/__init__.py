@@ -160,7 +160,8 @@ class _Attempt:
             self._tile(rules, target)
         if has_norms and self._sites:
             graph, _ = self._read(target)
-            Editor(graph, plan_barriers(graph)).apply()
+            if (barriers := plan_barriers(graph)).replacements:
+                Editor(graph, barriers).apply()
         return set()
 
     def _read(self, target: Target) -> tuple[Graph, Builder]:

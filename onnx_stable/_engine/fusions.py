@@ -39,7 +39,7 @@ def _fused_types(x: Value) -> set[int]:
     while x.op == "Dropout":
         x = x.inputs[0]
     if x.op not in CASTING:
-        # A function is inlined first, and may end with a Cast.
+        # A function is inlined first, and may end with a Cast from a type that is unknown (0).
         return {x.dtype, 0} if x.op in x.graph.functions and x.dtype in HALVES else {x.dtype}
     source, outputs = x.inputs[0], x.scope.outputs if x.scope else ()
     # A function may also start with an equal one, which is merged with it.

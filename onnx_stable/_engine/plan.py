@@ -60,7 +60,8 @@ class Plan:
     ) -> None:
         self.edit = Edit()
         self._rules, self._refusal_of, self._function_of = rules, refusal_of, function_of
-        self._graph, self._builder = graph, (builder := builder_of(graph.absent))
+        self._graph = graph
+        self._builder = builder = builder_of(graph.absent)
         builder.is_site = self._is_site
         unwritable = builder.target.refusal
         self._refusal = Refusal(unwritable) if unwritable else None
@@ -69,11 +70,9 @@ class Plan:
         self._settled: dict[Scope, set[Value]] = defaultdict(set)
         self._waiting: list[Value] = []
         self._finders = _finders_by_root(rules, graph.operators | graph.dtypes)
-        self._dtypes = graph.dtypes
-        self._memo = graph.memo
         if held := _held_sites(rules, graph):
             builder.held = held
-            self._memo.forget(keeping=uniform)  # some answers counted on those being mended
+            self._graph.memo.forget(keeping=uniform)  # some answers counted on those being mended
         self._walk(graph)
         del self._read, self._settled  # large, and the edit is where memory peaks
         self.sites = _in_graph_order(self._sites)
@@ -90,9 +89,9 @@ class Plan:
         for root in replacements:
             root.hide()
             root.same.hide()
-        self._memo.forget(keeping=uniform)  # no constant has changed
+        self._graph.memo.forget(keeping=uniform)  # no constant has changed
         left = {node.op for node in self.edit.live}
-        self._finders = _finders_by_root(self._rules, left | self._dtypes)
+        self._finders = _finders_by_root(self._rules, left | self._graph.dtypes)
         affected = list(replacements)
         seen = set(affected)
         for value in affected:

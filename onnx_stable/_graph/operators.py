@@ -179,6 +179,7 @@ MULTIPLYING = family(lambda op: op.multiplies)
 LEFTOVERS = family(lambda op: op.is_leftover)
 COMPARING = family(lambda op: op.layout is _BROADCAST and op.degree == 0)
 RANKING = frozenset(["ArgMax", "ArgMin", "Hardmax", "TopK"])
+ORDERING = COMPARING | RANKING | {"Sign"}  # their results depend only on which value is larger
 CASTING = frozenset(["Cast", "CastLike"])
 VIEWS = RESHAPING | CASTING | {"Expand", "Transpose", "Neg"}
 ARITHMETIC = frozenset(["Add", "Sub", "Sum", "Mul", "Div", "Max", "Min", "Clip"])

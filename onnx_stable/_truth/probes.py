@@ -11,7 +11,7 @@ from flint import arb, ctx
 
 from onnx_stable._graph.formats import SINGLE, Format
 from onnx_stable._graph.graph import Graph
-from onnx_stable._graph.operators import COMPARING, MOVING, RANKING
+from onnx_stable._graph.operators import MOVING, ORDERING
 from onnx_stable._graph.values import Array, Node, Value, op_of
 from onnx_stable._run.interpreter import Observer, Schedule
 from onnx_stable._truth import disturbances, reals
@@ -179,7 +179,7 @@ class Probes:
 
 def _is_a_decision(result: Value) -> bool:
     op = op_of(result)
-    return op in COMPARING | RANKING | {"Sign"} and (op != "TopK" or result.index == 1)
+    return op in ORDERING and (op != "TopK" or result.index == 1)
 
 
 def _in_floats(truth: Truth) -> Truth:

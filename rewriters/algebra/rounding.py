@@ -122,8 +122,8 @@ def inexact_sources(opaque: Value, through: Set[str] = KEEPING_ERROR) -> Iterato
 
     def behind(value: Value) -> tuple[Value, ...]:
         is_opaque = read(value).unit == plain(value) or value.op == "Neg"
-        is_passed = value.op in through or _mixes_probabilities(value)
-        return value.inputs if is_opaque and is_passed else ()
+        is_passed = is_opaque and (value.op in through or _mixes_probabilities(value))
+        return value.inputs if is_passed else ()
 
     for value in walk([opaque], behind, _MOST_VISITED):
         source = read(value)

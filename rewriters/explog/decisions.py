@@ -21,7 +21,7 @@ from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.formats import SINGLE, format_of, largest, smallest_normal
 from onnx_stable._graph.graph import Graph
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import COMPARING, EXPONENTIAL, NORMS, RANKING, SHAPE_ONLY, traits
+from onnx_stable._graph.operators import EXPONENTIAL, NORMS, ORDERING, RANKING, SHAPE_ONLY, traits
 from onnx_stable._graph.shapes import shape_of, softmax_axes
 from onnx_stable._graph.values import Node, Value
 from onnx_stable._graph.walks import walk
@@ -34,8 +34,7 @@ from onnx_stable.rewriters.algebra.rounding import is_coarse
 from onnx_stable.rewriters.algebra.sites import reach_at
 from onnx_stable.rewriters.algebra.terms import Logistic, Reduced, Softmax, Term
 
-_COMPARING = COMPARING | {"Sign"}
-_DECIDING = _COMPARING | RANKING
+_ENDS_OF_A_FORMULA = NORMS | SHAPE_ONLY
 _MOST_VISITED, _ROUNDINGS = 96, 16
 
 
@@ -156,10 +155,10 @@ def _ranked(decision: Value) -> Value:
 
 
 def _is_unsound(decision: Value) -> bool:
-    operands = decision.inputs if decision.op in _COMPARING else decision.inputs[:1]
+    operands = decision.inputs[:1] if decision.op in RANKING else decision.inputs
     if not any(follows_exponential(x) and read(x).is_exponential for x in operands):
         return False
-    return (_compares_badly if decision.op in _COMPARING else _ranks_badly)(decision)
+    return (_ranks_badly if decision.op in RANKING else _compares_badly)(decision)
 
 
 def _made_from(starts: Iterable[Value]) -> list[Value]:
@@ -169,7 +168,7 @@ def _made_from(starts: Iterable[Value]) -> list[Value]:
         nodes = (
             node
             for node in value.readers
-            if node.op not in NORMS | SHAPE_ONLY
+            if node.op not in _ENDS_OF_A_FORMULA
             and not (traits(node.op).is_heavy and any(x.tensor is not None for x in node.inputs))
         )
         owner = value.scope.owner if value.scope and value in value.scope.outputs else None
@@ -190,8 +189,8 @@ def _exponents_of(decision: Value) -> list[Value]:
 def _decisions_near(graph: Graph) -> dict[Value, list[Node]]:
     """The unsound ones, by each value that is made from them or from their exponents."""
     found = defaultdict(list)
-    scopes = graph.scopes if _DECIDING & graph.operators else ()
-    for node in (node for scope in scopes for node in scope.nodes if node.op in _DECIDING):
+    scopes = graph.scopes if ORDERING & graph.operators else ()
+    for node in (node for scope in scopes for node in scope.nodes if node.op in ORDERING):
         if _is_unsound(decision := node.outputs[-1]) and decision in graph.live:
             for value in _made_from([decision, *_exponents_of(decision)]):
                 found[value].append(node)
@@ -203,4 +202,4 @@ def meeting(graph: Graph, site: Value) -> dict[Value, Value]:
     near = _decisions_near(graph).get(site.same, [])
     results = {*_made_from([site])} if near else set()
     met = (node.outputs[-1] for node in near if results.intersection(_made_from(node.outputs)))
-    return {x: (_compared if x.op in _COMPARING else _ranked)(x) for x in met}
+    return {x: (_ranked if x.op in RANKING else _compared)(x) for x in met}
