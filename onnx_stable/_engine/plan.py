@@ -19,9 +19,10 @@ from onnx_stable._engine.choice import Place, Refusal
 from onnx_stable._graph import dims
 from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.describe import formula, naive_nodes
-from onnx_stable._graph.dtypes import is_float
+from onnx_stable._graph.dtypes import FLOAT16, FLOAT32, is_float
 from onnx_stable._graph.graph import Graph
 from onnx_stable._graph.memo import Unsupported
+from onnx_stable._graph.operators import DOMAIN
 from onnx_stable._graph.protos import made_by
 from onnx_stable._graph.shapes import has_shape_of, shape_of
 from onnx_stable._graph.values import Node, Scope, Value
@@ -184,7 +185,9 @@ class Plan:
         assert scope is not None
         built = {root: fix.build(), **self._rules.companions(self._graph, root)}
         planned = {
-            x: _fitted(new, x) for x, new in built.items() if x not in self.edit.replacements
+            x: _fitted(new, x, is_read_wide=self._is_read_wide(x))
+            for x, new in built.items()
+            if x not in self.edit.replacements
         }
         for value in planned.values():
             self._require_enabled_forms(value, own)
@@ -209,6 +212,12 @@ class Plan:
         else:
             after += fix.remark
         self._sites[root] = Site(rule, root.name, labels, before, after, self._place(root))
+
+    def _is_read_wide(self, root: Value) -> bool:
+        """By a later site, which is then given the result before it is rounded to float16."""
+        if root.dtype != FLOAT16 or root.scope is None:
+            return False
+        return self._builder.op("Cast", root, to=FLOAT32) in self._settled[root.scope]
 
     def _require_enabled_forms(self, planned: Value, own: Rule) -> None:
         owners = {
@@ -267,13 +276,16 @@ def _is_ours(value: Value) -> bool:
     return value.node is not None and bool(made_by(value.node.message))
 
 
-def _fitted(planned: Value, root: Value) -> Value:
+def _fitted(planned: Value, root: Value, *, is_read_wide: bool) -> Value:
     """The replacement in its root's type, if it cannot have another shape."""
     if planned.dtype and not is_float(planned) and planned.dtype != root.dtype:
         raise Unsupported("its stable form would not be a float")
     if not has_shape_of(planned, root) and dims.differ(shape_of(planned), shape_of(root)):
         raise Unsupported("its stable form would have another shape")
-    return builder_of(root).cast_like(planned, root)
+    fitted = builder_of(root).cast_like(planned, root)
+    if is_read_wide and fitted.op.startswith(f"{DOMAIN}::") and planned.dtype == FLOAT32:
+        return builder_of(root).op("Cast", planned, to=FLOAT16)
+    return fitted
 
 
 def _in_graph_order(records: dict[Value, _Record]) -> list[_Record]:

@@ -6,13 +6,16 @@ import itertools
 import math
 
 from onnx_stable._analysis.idioms import peak_axes
+from onnx_stable._graph import dims
 from onnx_stable._graph.constants import is_fixed
+from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import HALVES
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import SELECTING
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.terms import (
+    GAUSSIAN,
     Atom,
     Choice,
     Cumulative,
@@ -92,10 +95,18 @@ def _is_compound(term: Term) -> bool:
     return any(atom.is_exponential for atom, _ in term.factors)
 
 
+def lines_up(total: Reduced) -> bool:
+    """Does the total broadcast back onto the very elements that it sums?"""
+    if total.keep or total.axes == Axes():
+        return True
+    rank, listed = dims.rank_of(total.inner.shape), total.axes.listed
+    return rank is not None and listed == tuple(range(-rank, -rank + len(listed or ())))
+
+
 def share_of(term: Term) -> Sum | Reduced | None:
     """For a multiple of t / (t + ...) or of t / sum(t): the divisor."""
     for atom, power in term.factors:
-        is_total = isinstance(atom, Reduced) and atom.op == "ReduceSum" and atom.keep
+        is_total = isinstance(atom, Reduced) and atom.op == "ReduceSum" and lines_up(atom)
         if power == -1 and (is_total or isinstance(atom, Sum)):
             assert isinstance(atom, Sum | Reduced)
             if term.unit.without(atom) in [each.unit for each in atom.operands]:
@@ -132,6 +143,8 @@ def without_normalisers(term: Term) -> Term:
             if not set(weights.exponent) & set(inner.exponent):  # twice the logits can overflow
                 inner = inner.without(atom) * weights
     if inner.shape != total.inner.shape:  # the exponents have cancelled, and their shape with them
+        return term
+    if len(inner.exponent) > 2:  # a sum keeps masks of two sizes apart, but not of three
         return term
     whole = Reduced.term(term.graph, total.op, inner, total.axes, total.keep)
     return inner.unit / whole * term.coefficient
@@ -262,4 +275,12 @@ def needs_exact_scales(term: Term) -> bool:
         return False  # most sites, told at a glance
     roundings = count_of_roundings(term) + any(x.dtype in HALVES for x, _ in term.exponent)
     cancels = not _rounds_alike(term) and roundings > 1 and divides_by_its_own_part(term)
-    return cancels or subtracts_rounded_terms(term)
+    return cancels or subtracts_rounded_terms(term) or _has_a_half_density(term)
+
+
+def _has_a_half_density(term: Term) -> bool:
+    """Over its tail, or added to it. The tail's square is exact, so the density's has to be."""
+    meets = any(power < 0 and isinstance(atom, GAUSSIAN) for atom, power in term.factors)
+    addends = term.sole.terms if isinstance(term.sole, Sum) else ()
+    meets |= any(t.exponent for t in addends) and any(holds_a(t, *GAUSSIAN) for t in addends)
+    return meets and any(x.dtype in HALVES for x, _ in _sources(term))

@@ -10,7 +10,7 @@ from onnx_stable._graph import dims
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import SUMS
-from onnx_stable.rewriters.algebra.cancelling import share_of
+from onnx_stable.rewriters.algebra.cancelling import lines_up, share_of
 from onnx_stable.rewriters.algebra.gaussians import without_square
 from onnx_stable.rewriters.algebra.reach import Degree, reach
 from onnx_stable.rewriters.algebra.terms import (
@@ -142,7 +142,7 @@ def _has_digits_near_one(term: Term) -> bool:
         isinstance(atom, SoftmaxRest)
         or (
             power > 0
-            and not isinstance(atom, Cumulative | MatMul | Softmax | Softplus)
+            and not isinstance(atom, Cumulative | MatMul | Softmax | Softplus | Sum)
             and not (isinstance(atom, Reduced) and atom.op in SUMS)
             and all(map(_has_digits_near_one, atom.operands))
         )
@@ -234,6 +234,8 @@ def complement(p: Term) -> Term | None:
             return complement(inner)
         case Reduced("ReduceMean", inner, axes, keep) if rest := complement(inner):
             return Reduced.term(graph, "ReduceMean", rest, axes, keep)
+        case Sum((first, second)):
+            return _complement_of_mixture(first, second)
         case Moved() | Choice() | Extreme():
             return _complement_of_each(atom)
     return None
@@ -270,6 +272,17 @@ def _complement_of_product(p: Term) -> Term | None:
     head = first.as_term()
     head_rest, tail_rest = complement(head), complement(p / head)
     return add([head_rest, head * tail_rest]) if head_rest and tail_rest else None
+
+
+def _complement_of_mixture(first: Term, second: Term) -> Term | None:
+    """1 - (g a + (1 - g) b) = g (1 - a) + (1 - g) (1 - b)"""
+    for atom, power in first.factors:
+        gates = atom.as_term(), complement(atom.as_term()) if power == 1 else None
+        if gates[1] and gates[1].sole and second.power_of(gates[1].sole) == 1:
+            a, b = complement(first / gates[0]), complement(second / gates[1])
+            if a and b:
+                return add([each for each in (gates[0] * a, gates[1] * b) if each.coefficient])
+    return None
 
 
 def _complement_of_each(atom: Moved | Choice | Extreme) -> Term | None:
@@ -321,7 +334,7 @@ def _absorb(term: Term, atom: Atom, power: float) -> Term | None:
     if abs(power) < 1:
         return None
     match atom:
-        case Reduced("ReduceSum", inner, axes, _) if _lines_up(atom):
+        case Reduced("ReduceSum", inner, axes, _) if lines_up(atom):
             if not inner.factors and inner.exponent and _holds(term, inner, -step):
                 share = Softmax.term(graph, inner, axes, True)
                 return term * (share * atom.as_term() / inner) ** -step
@@ -356,14 +369,6 @@ def _cancels_inside(factor: Term, total: Sum) -> bool:
         atom.is_exponential and all(term.power_of(atom) * power < 0 for term in total.terms)
         for atom, power in factor.factors
     )
-
-
-def _lines_up(total: Reduced) -> bool:
-    """Does the total broadcast back onto the very elements that it sums?"""
-    if total.keep or total.axes == Axes():
-        return True
-    rank, listed = dims.rank_of(total.inner.shape), total.axes.listed
-    return rank is not None and listed == tuple(range(-rank, -rank + len(listed or ())))
 
 
 def _absorb_pair(term: Term, atom: Atom, a: Term, b: Term, step: float) -> Term | None:

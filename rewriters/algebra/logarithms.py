@@ -37,6 +37,7 @@ from onnx_stable.rewriters.algebra.scaling import (
     scaled_term,
     split_extent,
 )
+from onnx_stable.rewriters.algebra.slopes import slope_of, width_of
 from onnx_stable.rewriters.algebra.terms import (
     Atom,
     Choice,
@@ -240,12 +241,9 @@ def _log_of_atom(evaluator: Evaluator, atom: Atom | None) -> Value | None:
             others_only = [log_of(term) for term in terms if term != Term(builder.graph)]
             total = functools.reduce(elementwise.log_add_exp, others_only)
             return elementwise.softplus(total) if len(others_only) < len(terms) else total
-        case Difference(first, second):
-            if first.is_constant:
-                return elementwise.log1mexp(evaluator.log_near_zero(second))
-            if second.is_constant:
-                return log_of(first) + elementwise.log1mexp(-maximum(log_of(first), -1))
-            return elementwise.log_diff_exp(log_of(first), log_of(second))
+        case Difference():
+            result, slope = _log_of_difference(evaluator, atom), slope_of(evaluator, atom)
+            return where(slope.applies, log_of(slope.term), result) if slope else result
         case Reduced():
             return _log_of_reduction(evaluator, atom)
         case Magnitude(inner):
@@ -266,6 +264,17 @@ def _log_of_atom(evaluator: Evaluator, atom: Atom | None) -> Value | None:
         case Group(inner):
             return log_of(inner)
     return None
+
+
+def _log_of_difference(evaluator: Evaluator, gap: Difference) -> Value:
+    if gap.first.is_constant:
+        return elementwise.log1mexp(evaluator.log_near_zero(gap.second))
+    first = evaluator.log(gap.first)
+    if gap.second.is_constant:
+        return first + elementwise.log1mexp(-maximum(first, -1))
+    return elementwise.log_diff_exp(
+        first, evaluator.log(gap.second), width_of(evaluator, *gap.operands)
+    )
 
 
 def _log_of_mixture(evaluator: Evaluator, total: Sum) -> Value | None:

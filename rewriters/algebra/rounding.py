@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Set
 
 from onnx_stable._analysis.facts import facts
-from onnx_stable._analysis.safeguards import results_of
+from onnx_stable._analysis.safeguards import readers_of, results_of
 from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dtypes import HALVES
 from onnx_stable._graph.memo import memoized
@@ -24,7 +24,7 @@ from onnx_stable._graph.operators import (
 from onnx_stable._graph.values import Node, Value
 from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.reach import reach
-from onnx_stable.rewriters.algebra.reading import follows_exponential, read
+from onnx_stable.rewriters.algebra.reading import follows_exponential, log_argument, read
 from onnx_stable.rewriters.algebra.terms import (
     Atom,
     Difference,
@@ -35,6 +35,7 @@ from onnx_stable.rewriters.algebra.terms import (
     Term,
     plain,
 )
+from onnx_stable.rewriters.spellings import multiple
 
 _MOST_VISITED = 32
 KEEPING_ERROR = (SAME_SHAPE | BROADCASTING | REDUCING | MOVING) - COMPARING - {"Log"}
@@ -60,9 +61,27 @@ def _magnifies(node: Node, x: Value) -> bool:
 
 
 def needs_its_digits_near_zero(value: Value) -> bool:
-    """Is a multiple of it under a root, a logarithm or a division, as in log(-log(p))?"""
+    """Is a multiple of it under a root, a logarithm or a division, as in log(-log(p))?
+
+    So is its expm1, as in log(1 - exp(log(p))). Or is it over what is 0 with it: log(p) / (1 - p)?
+    """
     found = results_of(value, _SCALING, _MOST_VISITED)
-    return any(_magnifies(node, each) for each in found for node in each.readers)
+    powers = (x for each in found for x in readers_of(each) if x.op in ("Exp", "Expm1"))
+    gaps = (x for power in powers for x in (power, *readers_of(power)))
+    found += [
+        x
+        for gap in gaps
+        if isinstance(read(gap).sole, Difference)
+        for x in results_of(gap, _SCALING, _MOST_VISITED)
+    ]
+    return any(_magnifies(node, x) or _is_over_a_zero(node) for x in found for node in x.readers)
+
+
+def _is_over_a_zero(node: Node) -> bool:
+    if node.op == "Mul":
+        return any(reach(read(x)).inverted for x in node.inputs if follows_exponential(x))
+    divisor = multiple(node.inputs[1]).core if node.op == "Div" else None
+    return bool(divisor and (log_argument(divisor) or is_coarse(divisor)))
 
 
 def is_magnified(value: Value) -> bool:

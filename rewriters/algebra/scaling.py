@@ -10,7 +10,16 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from onnx_stable._analysis.facts import scanned
-from onnx_stable._build.builder import builder_of, clip, exp, maximum, minimum, saturated, where
+from onnx_stable._build.builder import (
+    builder_of,
+    clip,
+    exp,
+    is_number,
+    maximum,
+    minimum,
+    saturated,
+    where,
+)
 from onnx_stable._build.forms import (
     elementwise,
     exponents,
@@ -38,6 +47,7 @@ from onnx_stable.rewriters.algebra.identities import summands
 from onnx_stable.rewriters.algebra.masking import cancels_a_mask, mask_in, may_cancel_in
 from onnx_stable.rewriters.algebra.reading import raised_probability
 from onnx_stable.rewriters.algebra.saturation import with_ones_apart
+from onnx_stable.rewriters.algebra.slopes import slope_of, width_of
 from onnx_stable.rewriters.algebra.terms import (
     Atom,
     Carried,
@@ -179,10 +189,12 @@ def _scaled_atom(evaluator: Evaluator, atom: Atom) -> Scaled:
         case Normal(growth) | NormalRatio(growth):
             is_ratio = isinstance(atom, NormalRatio)
             return gaussian.scaled_tail(evaluator.exponent(growth**-1), lifted=is_ratio)
-        case NormalGap(first, second):
-            return gaussian.scaled_gap(evaluator.exponent(first), evaluator.exponent(second))
+        case NormalGap(first, second) | LogisticGap(first, second):
+            form = gaussian.scaled_gap if isinstance(atom, NormalGap) else _logistic_gap
+            ends = evaluator.exponent(first), evaluator.exponent(second)
+            return form(*ends, width_of(evaluator, first, second))
         case Hyperbolic(growth):
-            return Scaled(builder.op("Tanh", evaluator.exponent(growth)), None)
+            return Scaled(elementwise.tanh_with_small(evaluator.exponent(growth)), None)
         case Logistic(odds):
             x = evaluator.exponent(odds)
             return Scaled(1 / (1 + exp(-abs(x))), minimum(x, 0), tame=True)
@@ -196,9 +208,10 @@ def _scaled_atom(evaluator: Evaluator, atom: Atom) -> Scaled:
         case Sum(terms):
             return scaled.add([parts(term) for term in terms])
         case Difference(first, second):
-            return _exponential_gap(*map(evaluator.log_near_zero, (first, second)))
-        case LogisticGap(first, second):
-            return _logistic_gap(evaluator.exponent(first), evaluator.exponent(second))
+            a, b = map(evaluator.log_near_zero, (first, second))
+            gap = _exponential_gap(a, b, width_of(evaluator, first, second))
+            slope = slope_of(evaluator, atom)
+            return _chosen(slope.applies, parts(slope.term), gap) if slope else gap
         case Extreme(op, terms):
             return scaled.extreme(op, [parts(term) for term in terms])
         case Reduced("ReduceMax" | "ReduceMin", Term(coefficient=1, factors=(), exponent=(_,))):
@@ -238,11 +251,8 @@ def _scaled_atom(evaluator: Evaluator, atom: Atom) -> Scaled:
             operands = [parts(term) for term in terms]
             mantissas, scales = zip(*map(_spread, operands), strict=True)
             return _assembled(operands, move.apply(mantissas), move.apply(scales))
-        case Choice(condition, terms):
-            a_parts, b_parts = operands = [parts(term) for term in terms]
-            mantissa = where(condition, a_parts.mantissa_or_one(), b_parts.mantissa_or_one())
-            scale = where(condition, a_parts.scale_or_zero(), b_parts.scale_or_zero())
-            return _assembled(operands, mantissa, scale)
+        case Choice(condition, (a, b)):
+            return _chosen(condition, parts(a), parts(b))
         case Magnitude(inner):
             signed = parts(inner)
             return Scaled(signed.mantissa and abs(signed.mantissa), signed.scale, signed.tame)
@@ -306,6 +316,11 @@ def _assembled(operands: Sequence[Scaled], mantissa: Value, scale: Value) -> Sca
     )
 
 
+def _chosen(condition: Value, a: Scaled, b: Scaled) -> Scaled:
+    mantissa = where(condition, a.mantissa_or_one(), b.mantissa_or_one())
+    return _assembled([a, b], mantissa, where(condition, a.scale_or_zero(), b.scale_or_zero()))
+
+
 def _softplus(x: Value) -> Scaled:
     """Below the edge it is exp(x) (1 - exp(x) / 2). Above, it fits even float16."""
     edge = 40 if x.dtype == FLOAT64 else 8
@@ -315,19 +330,21 @@ def _softplus(x: Value) -> Scaled:
     return Scaled(mantissa, minimum(x + edge, 0))
 
 
-def _exponential_gap(a: Value, b: Value) -> Scaled:
+def _exponential_gap(a: Value, b: Value, width: Value | None) -> Scaled:
     """exp(a) - exp(b), with one expm1: for two, OpenVINO runs out of registers."""
     larger = maximum(a, b)
     scale = saturated(larger)
-    size = maximum(larger - scale, -1) - elementwise.expm1(minimum(a, b) - scale)
+    fall, is_negative = minimum(a, b) - scale, width < 0 if width else a < b
+    fall = where(abs(fall) < 1, -abs(width), fall) if width else fall
+    size = maximum(larger - scale, -1) - elementwise.expm1(fall)
     # The Clips are 1 and 2, or a NaN that a runtime's Max and Min may have dropped.
-    sign = clip(a, 1, 1) - clip(b, 2, 2) * builder_of(a).one_where(a < b, a.dtype)
+    sign = clip(a, 1, 1) - clip(b, 2, 2) * builder_of(a).one_where(is_negative, a.dtype)
     return Scaled(size * sign, scale)
 
 
-def _logistic_gap(a: Value, b: Value) -> Scaled:
+def _logistic_gap(a: Value, b: Value, width: Value | None) -> Scaled:
     """For a > b, sigmoid(a) - sigmoid(b) = sigmoid(a) sigmoid(-b) (1 - exp(b - a))."""
     high, low = maximum(a, b), minimum(a, b)
-    gap = where(high > low, a - b, 0)
+    gap = where(is_number(width), width, 0) if width else where(high > low, a - b, 0)
     mantissa = elementwise.expm1(minimum(gap, 0)) - elementwise.expm1(minimum(-gap, 0))
     return Scaled(mantissa, elementwise.log_sigmoid(high) + elementwise.log_sigmoid(-low))

@@ -66,18 +66,22 @@ class Unmasked(NamedTuple):
     def raised(self, power: float) -> Unmasked:
         return Unmasked(self.rest**power, times(self.masks, power), self.is_rounded)
 
+    def sides(self) -> list[list[Value]]:
+        """The masks that are added, and those that are subtracted."""
+        return [[mask * abs(w) for mask, w in self.masks if w * sign > 0] for sign in (1, -1)]
+
     def total(self, evaluator: Evaluator, *, is_guarded: bool = True) -> Value:
         """Equal masks cancel exactly. Where others cancel, it is NaN, as the naive graph is."""
-        sides = [[(mask, abs(w)) for mask, w in self.masks if w * sign > 0] for sign in (1, -1)]
-        above, below = (scaled.add_all(*(mask * w for mask, w in side)) for side in sides)
+        sides = self.sides()
+        above, below = (scaled.add_all(*side) for side in sides)
         whole = (above - below if below else above) if above else below and -below
-        is_uneven = (
-            above and below and any(len({math.frexp(w)[0] for _, w in side}) > 1 for side in sides)
-        )
+        if whole and above and below and len(self.masks) > 2:
+            whole += exponents.rounding_of_difference(*sides)
+        fractions = {math.frexp(w)[0] for _, w in self.masks}  # each with its sign
+        is_uneven = above and below and len(fractions) > 2
         if whole and is_guarded and len(self.masks) > 1 and (self.is_rounded or is_uneven):
             # Each apart: an inverted mask is positive, and cancels one on its own side.
-            sizes = [mask * w for side in sides for mask, w in side]
-            return exponents.unless_cancelled(whole, sizes, True, _UNIT)
+            return exponents.unless_cancelled(whole, [*sides[0], *sides[1]], True, _UNIT)
         return whole or evaluator.constant(0)
 
     def offset(self, evaluator: Evaluator) -> Value:
@@ -135,7 +139,18 @@ def _from_peak(evaluator: Evaluator, term: Term, axes: Axes, is_guarded: bool) -
     mask = _mask_where_present(evaluator, parts)
     peak = saturated(evaluator.builder.reduce("ReduceMax", mask, axes))
     gap = parts._replace(masks=((mask, 1), (peak, -1))).total(evaluator, is_guarded=is_guarded)
+    if len(parts.masks) > 1:
+        gap, _ = _with_lesser_masks(evaluator, parts, gap, axes)
     return parts._replace(masks=((gap, 1),))
+
+
+def _with_lesser_masks(
+    evaluator: Evaluator, parts: Unmasked, gap: Value, axes: Axes
+) -> tuple[Value, Value]:
+    """A whole row of -1e12 erases a -1e4 beside it. Returns the gap with that, and its own peak."""
+    gap += exponents.rounding_of_difference(*parts.sides())
+    peak = saturated(evaluator.builder.reduce("ReduceMax", gap, axes))
+    return gap - peak, peak
 
 
 def _split(evaluator: Evaluator, value: Value, *, is_rounded: bool) -> Unmasked:
@@ -311,6 +326,13 @@ def _of_atom(evaluator: Evaluator, atom: Atom) -> Unmasked:
         case terms.Reduced("ReduceProd", _, axes, keep):
             mask = builder.reduce("ReduceSum", _whole_mask(evaluator, first), axes, keep)
             return result(terms.Reduced, mask, atom.op, first.rest, axes, keep)
+        case terms.Reduced(op, _, axes, keep) if op != "ReduceMin" and len(first.masks) > 1:
+            mask = _mask_where_present(evaluator, first)
+            peak = builder.reduce("ReduceMax", mask, axes)
+            gap, lesser = _with_lesser_masks(evaluator, first, mask - saturated(peak), axes)
+            inner = first.rest * power_of_e(gap * _UNIT)
+            peaks = tuple((builder.drop_axes(each, axes, keep), 1.0) for each in (peak, lesser))
+            return Unmasked(terms.Reduced.term(graph, op, inner, axes, keep), peaks, is_rounded)
         case terms.Reduced(op, _, axes, keep):
             of_masks = op if op == "ReduceMin" else "ReduceMax"
             peak, (inner,) = lowered(lambda masks: builder.reduce(of_masks, masks[0], axes))

@@ -28,11 +28,11 @@ from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.cancelling import share_of
 from onnx_stable.rewriters.algebra.evaluation import Evaluator, evaluator_for
 from onnx_stable.rewriters.algebra.identities import add
-from onnx_stable.rewriters.algebra.reach import Degree
+from onnx_stable.rewriters.algebra.reach import Degree, reach
 from onnx_stable.rewriters.algebra.reading import follows_exponential, is_read_through, read, whole
 from onnx_stable.rewriters.algebra.rounding import is_coarse
 from onnx_stable.rewriters.algebra.sites import reach_at
-from onnx_stable.rewriters.algebra.terms import Logistic, Reduced, Softmax, Term
+from onnx_stable.rewriters.algebra.terms import Logistic, MatMul, Reduced, Softmax, Term
 
 _ENDS_OF_A_FORMULA = NORMS | SHAPE_ONLY
 _MOST_VISITED, _ROUNDINGS = 96, 16
@@ -42,6 +42,22 @@ def _can_be_nan(x: Value) -> bool:
     """As inf - inf or inf * 0, which is neither above nor below a threshold."""
     is_signed = x.op == "Sub" or not read(x).unit.is_nonnegative
     return is_signed and reach_at(x).large is Degree.BADLY
+
+
+@memoized
+def _multiplies_extremes(term: Term) -> bool:
+    """Does a product along an axis meet both an overflow and an underflow? No site mends that."""
+    for atom, _ in term.factors:
+        is_product = isinstance(atom, Reduced) and atom.op == "ReduceProd"
+        sizes = [*map(reach, atom.operands)] if is_product or isinstance(atom, MatMul) else []
+        pairs = zip(sizes, sizes[::-1], strict=True)
+        if any(min(a.large, b.small) is Degree.BADLY for a, b in pairs):
+            return True
+    return any(_multiplies_extremes(each) for atom, _ in term.factors for each in atom.operands)
+
+
+def _is_lost_inside(decision: Value) -> bool:
+    return any(_multiplies_extremes(read(x)) for x in _sides(decision))
 
 
 def _sides(decision: Value) -> list[Value]:
@@ -70,7 +86,7 @@ def _compares_badly(decision: Value) -> bool:
     is_far = any(abs(uniform(x) or 0) > math.sqrt(largest(x.dtype)) for x in sides)
     if is_far or len({*sides}) < len(sides):
         return False
-    return _can_tie(decision) or any(map(_can_be_nan, sides))
+    return _can_tie(decision) or _is_lost_inside(decision) or any(map(_can_be_nan, sides))
 
 
 def _is_in_range(size: Value, dtype: int) -> Value:
@@ -94,7 +110,7 @@ def _compared(decision: Value) -> Value:
     evaluator = evaluator_for(sides[0], math.prod(terms[1:], start=terms[0]), falls_back=is_inexact)
     lead = _lead(evaluator, terms, are_close=is_inexact)
     is_overruled = abs(lead) > _ROUNDINGS * (format_of(lead.dtype) or SINGLE).roundoff
-    if not is_inexact:
+    if not (is_inexact or _is_lost_inside(decision)):
         size = functools.reduce(operator.add, (abs(builder.cast(x, lead.dtype)) for x in sides))
         is_sound = _is_in_range(size, dtype) if can_tie else size < largest(dtype)
         is_overruled &= builder.op("Not", is_sound)

@@ -12,7 +12,7 @@ from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.doubts import doubt_in
 from onnx_stable.rewriters.algebra.evaluation import evaluator_for
 from onnx_stable.rewriters.algebra.fallbacks import backed
-from onnx_stable.rewriters.algebra.masking import mask_in
+from onnx_stable.rewriters.algebra.masking import LEAST_MASK, mask_in
 from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.reading import follows_exponential, read, whole
 from onnx_stable.rewriters.algebra.rounding import is_coarse
@@ -65,6 +65,14 @@ def _probability_times_log(root: Value) -> Fix | None:
     return None
 
 
+def _can_meet_a_true_zero(weight: Value, summands: list[Value]) -> bool:
+    """p log q, with logarithms that are infinite only where q is 0, and a p that may underflow."""
+    p, builder = read(weight).unit, builder_of(weight)
+    logs = [each for each in summands if each.op == "Log"]
+    is_crossed = any(read(each.inputs[0]).unit != p for each in logs)
+    return p.is_simple and is_crossed and builder.has("Where") and all(map(builder.is_site, logs))
+
+
 def _guarded(root: Value, weight: Value, logs: Value, summands: list[Value]) -> Fix:
     def build() -> Value:
         evaluator = evaluator_for(root, read(weight))
@@ -72,7 +80,10 @@ def _guarded(root: Value, weight: Value, logs: Value, summands: list[Value]) -> 
         p = evaluator.value(whole(weight)) if is_inexact else evaluator.factor(weight)
         if is_inexact:
             p = backed(weight, read(weight), p, is_in_doubt=bool(doubt_in(read(weight), False)))
-        return p * builder_of(root).keep_where(abs(p) > 0, evaluator.factor(logs))
+        is_present = abs(p) > 0
+        if _can_meet_a_true_zero(weight, summands):  # 0 * inf is then NaN, as it was, and not 0
+            is_present = evaluator.log(read(weight).unit) > -LEAST_MASK
+        return p * builder_of(root).keep_where(is_present, evaluator.factor(logs))
 
     return Fix(build, lambda value: value in summands and value.op != "Softmax")
 

@@ -84,6 +84,9 @@ def _only_cancels(site: _Site) -> bool:
     """log(a - t), with no identity for a - t. A t that overflows has no logarithm anyway."""
     total = site.core
     sign = total.coefficient * (1 if total is site.term else site.term.coefficient)
+    match total:
+        case Term(factors=((terms.Group(inner), power),), exponent=()) if power % 1:
+            total, sign = inner, inner.coefficient  # nor has a negative number a root
     addends = (
         [each * sign for each in total.sole.terms] if isinstance(total.sole, terms.Sum) else []
     )

@@ -14,6 +14,7 @@ from onnx_stable._graph.operators import CASTING, EXPONENTIAL, MULTIPLYING, SELE
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra import gradients, terms
 from onnx_stable.rewriters.algebra.cancelling import divides_by_its_own_part, share_of
+from onnx_stable.rewriters.algebra.identities import summands
 from onnx_stable.rewriters.algebra.reach import Degree, Reach, is_activation, reach, safe_exponent
 from onnx_stable.rewriters.algebra.reading import follows_exponential, read
 from onnx_stable.rewriters.algebra.rounding import divides_out_its_own_error, is_coarse
@@ -239,7 +240,13 @@ def _root_of_huge(root: Value) -> Fix | None:
     if is_lost is not Degree.BADLY or size.inverted or not (term := _read_through(root)):
         return None
     is_bare = all(atom.is_exponential for atom, _ in read(base).factors)
-    return value_fix(root, term) if is_bare else None
+    return value_fix(root, term) if is_bare and not _overflows_below_zero(read(base)) else None
+
+
+def _overflows_below_zero(term: Term) -> bool:
+    """As x - exp(y) does, which then has no root anyway."""
+    large = [each for each in summands(term) if reach(each).large]
+    return len(large) < len(summands(term)) and all((-each).is_nonnegative for each in large)
 
 
 def is_logarithm(value: Value) -> bool:

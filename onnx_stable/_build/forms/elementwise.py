@@ -29,6 +29,7 @@ from onnx_stable._graph.values import Value
 # Up to these, the two series are right to float32's last digit.
 _EXPM1_EDGE, _LOG1P_EDGE = 0.35, 0.3
 _WIDE_LOG1P_EDGE = 0.05  # the same for float64, with one more term
+_TANH_IS_LINEAR = 2.0**-28  # even in float64
 
 
 def rounding_of_sum(a: Value, b: Value) -> Value:
@@ -171,6 +172,13 @@ def sigmoid(x: Value) -> Value:
     return labelled("StableSigmoid", exp(minimum(x, 0)) / (1 + exp(-abs(x))), x)
 
 
+def tanh_with_small(x: Value) -> Value:
+    """onnxruntime's Tanh loses the digits of a float32 below 1e-36, which a logarithm shows."""
+    builder = builder_of(x)
+    result = builder.op("Tanh", x)
+    return where(abs(x) < _TANH_IS_LINEAR, x, result) if builder.has("Where") else result
+
+
 def log1mexp(x: Value) -> Value:
     """log(1 - exp(x)). Standard operators choose the spelling that does not cancel."""
     rest = -expm1(x)
@@ -181,9 +189,10 @@ def log1mexp(x: Value) -> Value:
     return labelled("Log1mExp", result, x)
 
 
-def log_diff_exp(a: Value, b: Value) -> Value:
-    """log(exp(a) - exp(b))"""
-    return labelled("LogDiffExp", a + log1mexp(where(is_minus_infinity(b), b, b - a)), a, b)
+def log_diff_exp(a: Value, b: Value, width: Value | None = None) -> Value:
+    """log(exp(a) - exp(b)). The `width` is a - b, if that is known better than from the two."""
+    fall = where(is_minus_infinity(b), b, -width if width else b - a)
+    return labelled("LogDiffExp", a + log1mexp(fall), a, b)
 
 
 def log_cosh(x: Value) -> Value:

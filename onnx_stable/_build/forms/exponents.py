@@ -32,6 +32,14 @@ def exact_sum(addends: Sequence[Value]) -> Value:
     return total + lost
 
 
+def rounding_of_difference(above: Sequence[Value], below: Sequence[Value]) -> Value:
+    """What sum(above) - sum(below) loses, for two or more addends in all."""
+    below = [-each for each in below]
+    totals = [functools.reduce(operator.add, side) for side in (above, below) if side]
+    sums = (addends for addends in (above, below, totals) if len(addends) > 1)
+    return functools.reduce(operator.add, (_with_rounding(addends)[1] for addends in sums))
+
+
 def sum_below_peak(addends: Sequence[Value], axes: Axes, weights: Value | None = None) -> Value:
     """The sum, less a number that is constant along the axes. Its rounding goes back in after."""
     total, lost = _with_rounding(addends)

@@ -84,19 +84,22 @@ def scaled_tail(z: Value, *, lifted: bool) -> Scaled:
     return Scaled(_tail_mantissa(z) * 0.5, scale, tame=True)
 
 
-def scaled_gap(a: Value, b: Value) -> Scaled:
-    """(erf(a) - erf(b)) / 2, mirrored if need be so that it is a difference of right tails."""
+def scaled_gap(a: Value, b: Value, width: Value | None) -> Scaled:
+    """(erf(a) - erf(b)) / 2, mirrored if need be so that it is a difference of right tails.
+
+    The `width` is a - b, if that is known better than from the two.
+    """
     is_left = a + b < 0
     high = where(is_left, -minimum(a, b), maximum(a, b))
     low = where(is_left, -maximum(a, b), minimum(a, b))
     start = maximum(low, 0)
     fall = minimum(where(high > start, (start - high) * (start + high), 0), 0)
     wide = (_tail_mantissa(low) - _of_size(high) * exp(fall)) * 0.5
-    middle, radius = (high + low) * 0.5, (high - low) * 0.5
+    middle, radius = (high + low) * 0.5, (abs(width) if width else high - low) * 0.5
     height = exp(clip((start - middle) * (start + middle), -1, 1)) * (2 / math.sqrt(math.pi))
     narrow = radius * height * _mean_over_height(middle, radius)
     size = where(radius * (1 + middle) < _NARROW, narrow, wide)
-    return Scaled(where(a < b, -size, size), -(start**2))
+    return Scaled(where(width < 0 if width else a < b, -size, size), -(start**2))
 
 
 def _mean_over_height(middle: Value, radius: Value) -> Value:

@@ -1,0 +1,80 @@
+"""f(a) - f(b) for a near b, where it is a slope times a - b and the model has lost a - b."""
+
+from __future__ import annotations
+
+import itertools
+from typing import TYPE_CHECKING, NamedTuple
+
+from onnx_stable._build.builder import where
+from onnx_stable._graph.formats import DOUBLE, format_of
+from onnx_stable._graph.values import Value
+from onnx_stable.rewriters.algebra.cancelling import may_lose_digits
+from onnx_stable.rewriters.algebra.reach import Degree, reach
+from onnx_stable.rewriters.algebra.reading import follows_exponential, whole
+from onnx_stable.rewriters.algebra.terms import Difference, Term
+from onnx_stable.rewriters.spellings import Multiple, multiple, sums
+
+if TYPE_CHECKING:
+    from onnx_stable.rewriters.algebra.evaluation import Evaluator
+
+
+class Slope(NamedTuple):
+    applies: Value
+    term: Term
+
+
+def slope_of(evaluator: Evaluator, gap: Difference) -> Slope | None:
+    """For exp(a t) - exp(b t), with a t that can underflow: (a - b) t, and where that will do."""
+    exponents = {value for each in gap.operands for value, _ in each.exponent}
+    if gap.first.factors or gap.second.factors or len(exponents) != 1:
+        return None
+    ((value, weight),) = (gap.first / gap.second).exponent
+    steepest = max(abs(each) for term in gap.operands for _, each in term.exponent)
+    if not follows_exponential(value) or not evaluator.builder.has("Where"):
+        return None
+    term = whole(value) * weight
+    if reach(term).small is not Degree.BADLY or may_lose_digits(term, True):
+        return None
+    edge = (format_of(value.dtype) or DOUBLE).roundoff / 4 / steepest
+    return Slope(abs(evaluator.lift_exponent(value)) < edge, term)
+
+
+def width_of(evaluator: Evaluator, first: Term, second: Term) -> Value | None:
+    """a - b, for exp(a) and exp(b), if a and b share an addend that has rounded it."""
+    if not evaluator.builder.has("Where") or any(
+        t.factors or not t.exponent for t in (first, second)
+    ):
+        return None
+    if len(first.exponent) > 1 or len(second.exponent) > 1:
+        ratio = first / second
+        is_shared = ratio.exponent and set(first.exponent) & set(second.exponent)
+        exact = evaluator.exponent(ratio) if is_shared else None
+    else:
+        ends = (_scaled(multiple(x), w) for x, w in (*first.exponent, *second.exponent))
+        exact = _without_shared(evaluator, *ends)
+    own = exact and evaluator.exponent(first) - evaluator.exponent(second)
+    return exact and own and where(abs(own) < 1, exact, own)  # and not among infinities
+
+
+def _scaled(part: Multiple, weight: float) -> Multiple:
+    return part._replace(scale=part.scale * weight)
+
+
+def _without_shared(evaluator: Evaluator, a: Multiple, b: Multiple) -> Value | None:
+    """(x + c) s - (x + d) s is (c - d) s."""
+    for ours, theirs in itertools.product(sums(a), sums(b)):
+        parts = [_scaled(part, weight * a.scale) for weight, part in ours.parts]
+        parts += [_scaled(part, weight * -b.scale) for weight, part in theirs.parts]
+        present = {(part.scale, part.identity) for part in parts}
+        left = [part for part in parts if (-part.scale, part.identity) not in present]
+        if len(left) < len(parts):
+            constant = evaluator.constant(ours.constant * a.scale - theirs.constant * b.scale)
+            return sum((x.moved(evaluator.factor(x.core)) * x.scale for x in left), constant)
+    x, y = a.core, b.core
+    if x.op == y.op and x.op in ("Div", "Mul") and not a.moves and not b.moves:
+        for at in (0, 1) if x.op == "Mul" else (0,):
+            ends = (_scaled(multiple(end.core.inputs[at]), end.scale) for end in (a, b))
+            scale = x.inputs[1 - at]
+            if scale is y.inputs[1 - at] and (width := _without_shared(evaluator, *ends)):
+                return evaluator.builder.repeat(x, [width, evaluator.factor(scale)])
+    return None
