@@ -31,6 +31,7 @@ from onnx_stable.rewriters.algebra.logarithms import log_of_term
 from onnx_stable.rewriters.algebra.masking import cancels_a_mask, mask_in
 from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.scaling import expanded, scaled_term, split_extent
+from onnx_stable.rewriters.algebra.slopes import sharpened
 from onnx_stable.rewriters.algebra.terms import (
     Atom,
     Choice,
@@ -125,7 +126,7 @@ class Evaluator:
 
     def log_near_zero(self, term: Term) -> Value:
         """For 1 - term. That of a probability is flushed once subnormal, as it has no digits."""
-        size = self.log(term)
+        size = self.log(sharpened(self, term))
         if not any(atom.is_exponential for atom, _ in term.factors):
             return size
         return size * self.builder.one_where(abs(size) > smallest_normal(size.dtype), size.dtype)
@@ -218,9 +219,11 @@ class Evaluator:
             case Softmax(_, axes, by_hand):
                 return reductions.softmax(self.logits(atom), axes, by_hand=by_hand)
             case Difference(first, second) if first.is_constant:
-                return 0 - elementwise.expm1(self.log(second))  # 1 - 1 is 0, and not -0
+                return 0 - elementwise.expm1(
+                    self.log(sharpened(self, second))
+                )  # 1 - 1 is 0, and not -0
             case Difference(first, second) if second.is_constant:
-                gap = elementwise.expm1(self.log(first))
+                gap = elementwise.expm1(self.log(sharpened(self, first)))
                 return 0 - (-gap) if self.keeps_small else gap  # a divisor's 0 has a sign
             case Moved(move, terms):
                 return move.apply([self.value(term) for term in terms])

@@ -234,6 +234,13 @@ def complement(p: Term) -> Term | None:
             return complement(inner)
         case Reduced("ReduceMean", inner, axes, keep) if rest := complement(inner):
             return Reduced.term(graph, "ReduceMean", rest, axes, keep)
+        case Reduced("ReduceMax" | "ReduceMin" as op, inner, axes, keep) if rest := complement(
+            inner
+        ):
+            other = "ReduceMin" if op == "ReduceMax" else "ReduceMax"
+            return (
+                Reduced.term(graph, other, rest, axes, keep) if rest.shape == inner.shape else None
+            )
         case Sum((first, second)):
             return _complement_of_mixture(first, second)
         case Moved() | Choice() | Extreme():

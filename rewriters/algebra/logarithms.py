@@ -37,7 +37,7 @@ from onnx_stable.rewriters.algebra.scaling import (
     scaled_term,
     split_extent,
 )
-from onnx_stable.rewriters.algebra.slopes import slope_of, width_of
+from onnx_stable.rewriters.algebra.slopes import sharpened, slope_of, width_of
 from onnx_stable.rewriters.algebra.terms import (
     Atom,
     Choice,
@@ -269,12 +269,11 @@ def _log_of_atom(evaluator: Evaluator, atom: Atom | None) -> Value | None:
 def _log_of_difference(evaluator: Evaluator, gap: Difference) -> Value:
     if gap.first.is_constant:
         return elementwise.log1mexp(evaluator.log_near_zero(gap.second))
-    first = evaluator.log(gap.first)
+    first = evaluator.log(sharpened(evaluator, gap.first))
     if gap.second.is_constant:
         return first + elementwise.log1mexp(-maximum(first, -1))
-    return elementwise.log_diff_exp(
-        first, evaluator.log(gap.second), width_of(evaluator, *gap.operands)
-    )
+    second = evaluator.log(sharpened(evaluator, gap.second))
+    return elementwise.log_diff_exp(first, second, width_of(evaluator, *gap.operands))
 
 
 def _log_of_mixture(evaluator: Evaluator, total: Sum) -> Value | None:

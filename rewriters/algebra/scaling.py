@@ -47,7 +47,7 @@ from onnx_stable.rewriters.algebra.identities import summands
 from onnx_stable.rewriters.algebra.masking import cancels_a_mask, mask_in, may_cancel_in
 from onnx_stable.rewriters.algebra.reading import raised_probability
 from onnx_stable.rewriters.algebra.saturation import with_ones_apart
-from onnx_stable.rewriters.algebra.slopes import slope_of, width_of
+from onnx_stable.rewriters.algebra.slopes import shortfall_of, slope_of, width_of
 from onnx_stable.rewriters.algebra.terms import (
     Atom,
     Carried,
@@ -210,7 +210,7 @@ def _scaled_atom(evaluator: Evaluator, atom: Atom) -> Scaled:
         case Difference(first, second):
             a, b = map(evaluator.log_near_zero, (first, second))
             gap = _exponential_gap(a, b, width_of(evaluator, first, second))
-            slope = slope_of(evaluator, atom)
+            slope = slope_of(evaluator, atom) or shortfall_of(evaluator, atom)
             return _chosen(slope.applies, parts(slope.term), gap) if slope else gap
         case Extreme(op, terms):
             return scaled.extreme(op, [parts(term) for term in terms])

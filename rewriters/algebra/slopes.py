@@ -9,9 +9,12 @@ from onnx_stable._build.builder import where
 from onnx_stable._graph.formats import DOUBLE, format_of
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import may_lose_digits
+from onnx_stable.rewriters.algebra.doubts import doubt_in
+from onnx_stable.rewriters.algebra.identities import add, complement, reduce
 from onnx_stable.rewriters.algebra.reach import Degree, reach
-from onnx_stable.rewriters.algebra.reading import follows_exponential, whole
-from onnx_stable.rewriters.algebra.terms import Difference, Term
+from onnx_stable.rewriters.algebra.reading import follows_exponential, read, whole
+from onnx_stable.rewriters.algebra.rounding import is_coarse
+from onnx_stable.rewriters.algebra.terms import Difference, Reduced, Term, exponential
 from onnx_stable.rewriters.spellings import Multiple, multiple, sums
 
 if TYPE_CHECKING:
@@ -37,6 +40,39 @@ def slope_of(evaluator: Evaluator, gap: Difference) -> Slope | None:
         return None
     edge = (format_of(value.dtype) or DOUBLE).roundoff / 4 / steepest
     return Slope(abs(evaluator.lift_exponent(value)) < edge, term)
+
+
+def shortfall_of(evaluator: Evaluator, gap: Difference) -> Slope | None:
+    """For 1 - prod(p): sum(1 - p), where the product's logarithm has underflowed."""
+    one, product = sorted(gap.operands, key=lambda each: not each.is_constant)
+    term = _first_order(product) if one.is_constant and evaluator.builder.has("Where") else None
+    if term is None:
+        return None
+    applies = evaluator.log(product) > -(format_of(evaluator.dtype) or DOUBLE).roundoff
+    return Slope(applies, term if one is gap.first else -term)
+
+
+def _first_order(product: Term) -> Term | None:
+    rests = []
+    for atom, power in product.factors:
+        rest = complement(atom.as_term())
+        if isinstance(atom, Reduced) and atom.op == "ReduceProd":
+            inner = _first_order(atom.inner)
+            is_whole = inner and inner.shape == atom.inner.shape
+            rest = reduce("ReduceSum", inner, atom.axes, atom.keep) if inner and is_whole else None
+        if rest is None or power < 0:
+            return None
+        rests.append(rest * power)
+    return add(rests) if rests and product.coefficient == 1 and not product.exponent else None
+
+
+def sharpened(evaluator: Evaluator, power: Term) -> Term:
+    """exp(t), with t computed anew if the model's own, such as a Sigmoid, has no digits near 0."""
+    match power:
+        case Term(factors=(), exponent=((t, weight),)) if is_coarse(t):
+            if not doubt_in(read(t), False):
+                return exponential(t.graph, ((evaluator.value(whole(t)), weight),))
+    return power
 
 
 def width_of(evaluator: Evaluator, first: Term, second: Term) -> Value | None:

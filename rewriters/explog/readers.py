@@ -27,6 +27,7 @@ from onnx_stable.rewriters.algebra.terms import Term
 from onnx_stable.rewriters.explog.differences import differences_from
 from onnx_stable.rewriters.explog.logs import is_log_site
 from onnx_stable.rewriters.explog.ratios import value_site
+from onnx_stable.rewriters.explog.zeros import has_a_common_zero
 from onnx_stable.rewriters.rule import Example, Fix, Hold, Rule, finds
 from onnx_stable.rewriters.spellings import multiple
 
@@ -187,6 +188,10 @@ def _formula_whose_errors_cancel(root: Value) -> list[Value]:
     return _whole_formula(root) if term and divides_out_its_own_error(term) else []
 
 
+def _formula_with_a_common_zero(root: Value) -> list[Value]:
+    return _whole_formula(root) if has_a_common_zero(root) else []
+
+
 def _whole_formula(root: Value) -> list[Value]:
     """A part that was mended would turn the rest's infinity into a wrong number."""
     starts = [root, *differences_from(root)]
@@ -207,5 +212,10 @@ _HELD_ROOTS = frozenset([*DIVIDING, "Mul", *LOGARITHMS])
 UNMENDABLE = (
     Hold(_formula_whose_errors_cancel, _HELD_ROOTS, CANCELLING_ERRORS),
     Hold(_formula_with_an_unknown_error, _HELD_ROOTS, f"its formula takes {UNKNOWN_ERROR}"),
+    Hold(
+        _formula_with_a_common_zero,
+        frozenset(["Div", "Mul"]),
+        "both sides of its division reach 0 together, and their errors cancel only as written",
+    ),
 )
 RULES = (shared_probability,)
