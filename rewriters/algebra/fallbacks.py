@@ -22,9 +22,7 @@ from onnx_stable.rewriters.algebra.reading import (
     is_read_through,
     read,
 )
-from onnx_stable.rewriters.algebra.rounding import (
-    KEEPING_ERROR,
-)
+from onnx_stable.rewriters.algebra.rounding import KEEPING_ERROR, needs_its_digits_near_zero
 from onnx_stable.rewriters.algebra.terms import (
     Carried,
     Far,
@@ -86,7 +84,8 @@ def backed(
     root: Value, term: Term, result: Value, *, is_in_doubt: bool, is_logged: bool = False
 ) -> Value:
     """The result, with the model's own value behind it if the term needs that."""
-    is_rough = is_logged and rounds_near_one(term)
+    is_magnified = is_logged and not term.is_simple and needs_its_digits_near_zero(root)
+    is_rough = is_logged and rounds_near_one(term, is_magnified=is_magnified)
     has_poles = divides(term) and _divides_by_a_negative(root)
     is_prudent = is_rough or has_poles or has_an_inner_pole(term)
     if is_in_doubt or (is_prudent and builder_of(root).has("Where")):

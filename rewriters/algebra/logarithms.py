@@ -19,6 +19,7 @@ from onnx_stable._build.forms.scaled import Scaled, add_all
 from onnx_stable._build.fused import has_fused_ops
 from onnx_stable._graph.dtypes import FLOAT64
 from onnx_stable._graph.memo import memoized
+from onnx_stable._graph.operators import SUMS
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import (
     cancels_rounded_scales,
@@ -46,10 +47,12 @@ from onnx_stable.rewriters.algebra.terms import (
     Extreme,
     Group,
     Logistic,
+    LogisticGap,
     Magnitude,
     MatMul,
     Moved,
     Normal,
+    NormalGap,
     Plain,
     Reduced,
     Softmax,
@@ -144,16 +147,37 @@ def _switches_in(term: Term) -> list[Plain]:
     return [atom for atom in plain if scaled.is_switch(atom.value)]
 
 
-def rounds_near_one(term: Term) -> bool:
-    """Is it a longer product with no named logarithm? Near 0, that one keeps several roundings."""
+def rounds_near_one(term: Term, *, is_magnified: bool = False) -> bool:
+    """Is it a longer product with no named logarithm? Near 0, that one keeps several roundings.
+
+    If the logarithm `is_magnified`, as in log(-log(p)), even the one rounding of a sum counts.
+    """
     atoms = [atom for atom, _ in term.factors if atom.is_exponential]
     count = len(atoms) + bool(term.exponent)
     totals = [atom for atom in atoms if isinstance(atom, Cumulative | MatMul | Reduced | Sum)]
     inner = (each for atom in totals for term in atom.operands for each, _ in term.factors)
     is_nested = holds_a(term, Sum) or any(each.is_exponential for each in inner)
-    if not totals or count < (2 if is_nested else 3):
+    is_long = totals and count >= (2 if is_nested else 3)
+    if not (is_long or (is_magnified and _adds_up_to_one(term))):
         return False
-    return not (odds_of_share(term) or _excess_over_one(term) or raised_share(term))
+    is_share = raised_share(term) and not (is_magnified and cancels_a_mask(term))
+    return not (odds_of_share(term) or _excess_over_one(term) or is_share)
+
+
+@memoized
+def _adds_up_to_one(term: Term) -> bool:
+    """From parts that are rounded. 1 + t and 1 - t have their 1 exactly."""
+    for atom, _ in term.factors:
+        if isinstance(atom, Difference | Sum) and Term(term.graph) in atom.operands:
+            continue
+        is_total = isinstance(atom, Reduced) and atom.op in SUMS
+        if is_total or isinstance(
+            atom, Cumulative | Difference | LogisticGap | MatMul | NormalGap | Sum
+        ):
+            return True
+        if any(map(_adds_up_to_one, atom.operands)):
+            return True
+    return False
 
 
 def _can_be_exactly_one(term: Term) -> bool:

@@ -5,6 +5,7 @@ As written, the rounding of p cancels between them. It would not if only one sid
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
 from onnx_stable._analysis.facts import facts
@@ -14,16 +15,20 @@ from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import CASTING, REDUCING, SELECTING
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
+from onnx_stable.rewriters.algebra.cancelling import may_lose_digits
+from onnx_stable.rewriters.algebra.doubts import doubt_in
+from onnx_stable.rewriters.algebra.identities import summands
 from onnx_stable.rewriters.algebra.reading import follows_exponential, is_read_through, read
 from onnx_stable.rewriters.algebra.rounding import KEEPING_ERROR
 from onnx_stable.rewriters.algebra.sites import DIVIDING
-from onnx_stable.rewriters.algebra.terms import Logistic, Softmax
+from onnx_stable.rewriters.algebra.terms import Logistic, Normal, Plain, Softmax, holds_a
 from onnx_stable.rewriters.explog.ratios import value_site
 from onnx_stable.rewriters.spellings import multiple
 
 _PROBABILITIES = ("Erf", "LogSoftmax", "Sigmoid", "Softmax", "Tanh")
 _LOGS = ("Log", "LogSoftmax")
 _KEEPING_A_ZERO = SELECTING | CASTING | REDUCING | {*DIVIDING, "Abs", "Mul", "Neg", "Sqrt"}
+_PASSING = KEEPING_ERROR | {"Log", "MatMul"}
 _MOST_VISITED = 24
 _Factor = tuple[Value, bool]  # and whether it is above the line
 
@@ -46,7 +51,7 @@ def _logits_of(value: Value) -> frozenset[Value]:
     """If the value is a function of probabilities alone."""
 
     def operands(each: Value) -> list[Value]:
-        is_passed = each.op in KEEPING_ERROR | {"Log"} and each.op not in _PROBABILITIES
+        is_passed = each.op in _PASSING and each.op not in _PROBABILITIES
         return [x for x in each.inputs if not is_fixed(x)] if is_passed else []
 
     ends = [each for each in walk([value], operands, _MOST_VISITED) if not operands(each)]
@@ -60,12 +65,17 @@ def _becomes_exact(zero: Value, quotient: Value) -> bool:
         return all(map(_keeps_its_digits, logarithms))
     split = split_constant(zero)
     is_of_a_sigmoid = bool(split and multiple(split[1]).core.op == "Sigmoid")
-    return is_read_through(zero) and (is_of_a_sigmoid or value_site(quotient) is not None)
+    addends = summands(read(zero))
+    is_whole = is_read_through(zero) and not any(holds_a(each, Plain) for each in addends)
+    if is_of_a_sigmoid or not is_whole:
+        return is_whole
+    site = value_site(quotient)
+    return bool(site and (doubt_in(site, False) or not may_lose_digits(read(zero), True)))
 
 
 def _keeps_its_digits(logarithm: Value) -> bool:
     term = read(logarithm.inputs[0])
-    is_share = isinstance(term.sole, Softmax) and logarithm.dtype not in HALVES
+    is_share = isinstance(term.sole, Normal | Softmax) and logarithm.dtype not in HALVES
     is_of_one_logit = len(_logits_of(logarithm)) == 1 or all(n > 0 for _, n in term.factors)
     is_product = is_of_one_logit and {type(atom) for atom, _ in term.factors} == {Logistic}
     return logarithm.op == "Log" and term.coefficient == 1 and (is_share or is_product)
@@ -81,13 +91,19 @@ def has_a_common_zero(root: Value) -> bool:
         for value, is_above in walk([(root, True)], _factors, _MOST_VISITED)
         if _can_cancel(value) and _logits_of(value)
     ]
-    return any(
-        not (_becomes_exact(a, root) and _becomes_exact(b, root))
-        for a, is_above in found
-        for b, is_other_above in found
-        if is_above > is_other_above and _logits_of(a) & _logits_of(b)
-        if not (_logarithms_in(a) and _logarithms_in(b))  # those are mended alike
-    )
+    above, below = ([x for x, side in found if side is each] for each in (True, False))
+    pairs = (pair for pair in itertools.product(above, below) if _have_logits_in_common(*pair))
+    return not all(_are_mended_alike(a, b, root) for a, b in pairs)
+
+
+def _have_logits_in_common(a: Value, b: Value) -> bool:
+    return not _logits_of(a).isdisjoint(_logits_of(b))
+
+
+def _are_mended_alike(a: Value, b: Value, quotient: Value) -> bool:
+    """Near 0, a logarithm that has no digits there keeps the model's own value."""
+    are_exact = _becomes_exact(a, quotient), _becomes_exact(b, quotient)
+    return all(are_exact) or (not any(are_exact) and all(map(_logarithms_in, (a, b))))
 
 
 def _logarithms_in(value: Value) -> list[Value]:
