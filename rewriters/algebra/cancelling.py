@@ -31,6 +31,7 @@ from onnx_stable.rewriters.algebra.terms import (
     NormalGap,
     Reduced,
     Softmax,
+    SoftmaxRest,
     Sum,
     Term,
     holds_a,
@@ -82,6 +83,8 @@ def has_an_inner_pole(term: Term, is_inner: bool = False) -> bool:
         is_pole = atom.is_exponential and (power < 0 or power % 1)
         is_product = power < 0 and isinstance(atom, Reduced) and atom.op == "ReduceProd"
         if is_pole and (is_inner or is_product or any(map(_is_compound, atom.operands))):
+            return True
+        if isinstance(atom, SoftmaxRest) and holds_a(term, Reduced):  # sum(t) - t, if all are 0
             return True
         if any(has_an_inner_pole(each, True) for each in atom.operands):
             return True
@@ -241,7 +244,10 @@ def may_lose_digits(term: Term, is_magnified: bool) -> bool:
 
 def _lifts_probabilities(term: Term, total: Atom) -> bool:
     is_signed = not all(each.unit.is_nonnegative for each in total.operands)
-    return not is_signed and bool(reach(term.without(total)).large)
+    # In p - y and 1 - y p, a label of 1 leaves only what p lacks of 1.
+    parts = [each for each in total.operands if each.is_exponential]
+    has_label = len(total.operands) == 2 and len(parts) == 1 and not reach(parts[0]).large
+    return (has_label or not is_signed) and bool(reach(term.without(total)).large)
 
 
 def opposes_its_operands(product: MatMul, *, is_masked: bool) -> bool:

@@ -15,7 +15,7 @@ from onnx_stable._graph.shapes import shape_of
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.cancelling import divides, has_an_inner_pole
-from onnx_stable.rewriters.algebra.logarithms import rounds_near_one
+from onnx_stable.rewriters.algebra.logarithms import added_to_one, rounds_near_one
 from onnx_stable.rewriters.algebra.reading import (
     LOGARITHMS,
     follows_exponential,
@@ -85,6 +85,7 @@ def backed(
 ) -> Value:
     """The result, with the model's own value behind it if the term needs that."""
     is_magnified = is_logged and not term.is_simple and needs_its_digits_near_zero(root)
+    is_magnified = is_magnified and not added_to_one(root, term)
     is_rough = is_logged and rounds_near_one(term, is_magnified=is_magnified)
     has_poles = divides(term) and _divides_by_a_negative(root)
     is_prudent = is_rough or has_poles or has_an_inner_pole(term)

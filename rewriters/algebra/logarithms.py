@@ -6,6 +6,7 @@ import functools
 import math
 from typing import TYPE_CHECKING
 
+from onnx_stable._analysis.idioms import without_casts
 from onnx_stable._build.builder import builder_of, exp, log, maximum, minimum, where
 from onnx_stable._build.forms import (
     elementwise,
@@ -17,6 +18,7 @@ from onnx_stable._build.forms import (
 )
 from onnx_stable._build.forms.scaled import Scaled, add_all
 from onnx_stable._build.fused import has_fused_ops
+from onnx_stable._graph.constants import split_constant
 from onnx_stable._graph.dtypes import FLOAT64
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import SUMS
@@ -31,6 +33,7 @@ from onnx_stable.rewriters.algebra.cancelling import (
 from onnx_stable.rewriters.algebra.identities import as_power_of_cosh
 from onnx_stable.rewriters.algebra.masking import cancels_a_mask, may_cancel_in
 from onnx_stable.rewriters.algebra.reach import reach
+from onnx_stable.rewriters.algebra.reading import read
 from onnx_stable.rewriters.algebra.scaling import (
     averaging_softmax,
     expanded,
@@ -145,6 +148,20 @@ def _switches_in(term: Term) -> list[Plain]:
         return []
     plain = (atom for atom, power in term.factors if isinstance(atom, Plain) and power > 0)
     return [atom for atom in plain if scaled.is_switch(atom.value)]
+
+
+def added_to_one(root: Value, term: Term) -> Term | None:
+    """t, for a log(1 + t) that is read as a sum of complements, which hides a small t."""
+    if root.op not in ("Log", "Log1p") or not isinstance(term.sole, Sum):
+        return None
+    x, sign = without_casts(root.inputs[0]), 1
+    if root.op == "Log":
+        split = split_constant(x) if x.op in ("Add", "Sub") else None
+        if not split or split[0] != 1 or (x.op == "Sub" and x.inputs[0] is split[1]):
+            return None
+        x, sign = split[1], 1 if x.op == "Add" else -1
+    has_no_one = term.is_nonnegative and not any(each.is_constant for each in term.sole.terms)
+    return read(x) * sign if has_no_one else None
 
 
 def rounds_near_one(term: Term, *, is_magnified: bool = False) -> bool:

@@ -5,9 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from onnx_stable._analysis.idioms import without_casts
 from onnx_stable._build.forms.elementwise import log1p_near_zero
-from onnx_stable._graph.constants import split_constant
 from onnx_stable._graph.memo import Unsupported, memoized
 from onnx_stable._graph.operators import EXPONENTIAL
 from onnx_stable._graph.values import Value
@@ -20,6 +18,7 @@ from onnx_stable.rewriters.algebra.doubts import (
 )
 from onnx_stable.rewriters.algebra.evaluation import evaluator_for
 from onnx_stable.rewriters.algebra.fallbacks import backed, with_cancelled
+from onnx_stable.rewriters.algebra.logarithms import added_to_one
 from onnx_stable.rewriters.algebra.reach import Reach, reach, safe_exponent
 from onnx_stable.rewriters.algebra.reading import (
     LOGARITHMS,
@@ -80,20 +79,6 @@ def stable_value(root: Value, term: Term, *, falls_back: bool = False) -> Value:
     return unless_moved(result, replace(evaluator, is_noisy=True).value(term), is_log=False)
 
 
-def _added_to_one(root: Value, term: Term) -> Term | None:
-    """t, for a log(1 + t) that is read as a sum of complements, which hides a small t."""
-    if root.op not in ("Log", "Log1p") or not isinstance(term.sole, Sum):
-        return None
-    x, sign = without_casts(root.inputs[0]), 1
-    if root.op == "Log":
-        split = split_constant(x) if x.op in ("Add", "Sub") else None
-        if not split or split[0] != 1 or (x.op == "Sub" and x.inputs[0] is split[1]):
-            return None
-        x, sign = split[1], 1 if x.op == "Add" else -1
-    has_no_one = term.is_nonnegative and not any(each.is_constant for each in term.sole.terms)
-    return read(x) * sign if has_no_one else None
-
-
 def _power_of_one_plus(term: Term) -> tuple[Term, float] | None:
     """t and n, for (1 + t)^n with a t that can be negative, so that no softplus serves."""
     match term:
@@ -117,7 +102,7 @@ def stable_log(root: Value, term: Term, *, falls_back: bool = False) -> Value:
     result = evaluator.log(term := _checked(root, term))
     if not term.factors and needs_its_digits_near_zero(root):
         result = 0 - (-result)  # log(exp(-0)) is 0, which decides the sign of a pole
-    if not falls_back and (small := _added_to_one(root, term)):
+    if not falls_back and (small := added_to_one(root, term)):
         return log1p_near_zero(evaluator.value(small), result)
     noisy = replace(evaluator, is_noisy=True).log(term) if falls_back else None
     if found := _power_of_one_plus(term):

@@ -87,30 +87,22 @@ def width_of(evaluator: Evaluator, first: Term, second: Term) -> Value | None:
         exact = evaluator.exponent(ratio) if is_shared else None
     else:
         ends = (_scaled(multiple(x), w) for x, w in (*first.exponent, *second.exponent))
-        exact = _without_shared(evaluator, *ends)
+        exact = _increment(evaluator, *ends)
     own = exact and evaluator.exponent(first) - evaluator.exponent(second)
-    return exact and own and where(abs(own) < 1, exact, own)  # and not among infinities
+    return exact and own and where(abs(own) + abs(exact) < 1, exact, own)
 
 
 def _scaled(part: Multiple, weight: float) -> Multiple:
     return part._replace(scale=part.scale * weight)
 
 
-def _without_shared(evaluator: Evaluator, a: Multiple, b: Multiple) -> Value | None:
-    """(x + c) s - (x + d) s is (c - d) s."""
+def _increment(evaluator: Evaluator, a: Multiple, b: Multiple) -> Value | None:
+    """d, for x + d and x. If each has an addend of its own, neither is likely to be tiny."""
     for ours, theirs in itertools.product(sums(a), sums(b)):
         parts = [_scaled(part, weight * a.scale) for weight, part in ours.parts]
         parts += [_scaled(part, weight * -b.scale) for weight, part in theirs.parts]
         present = {(part.scale, part.identity) for part in parts}
         left = [part for part in parts if (-part.scale, part.identity) not in present]
-        if len(left) < len(parts):
-            constant = evaluator.constant(ours.constant * a.scale - theirs.constant * b.scale)
-            return sum((x.moved(evaluator.factor(x.core)) * x.scale for x in left), constant)
-    x, y = a.core, b.core
-    if x.op == y.op and x.op in ("Div", "Mul") and not a.moves and not b.moves:
-        for at in (0, 1) if x.op == "Mul" else (0,):
-            ends = (_scaled(multiple(end.core.inputs[at]), end.scale) for end in (a, b))
-            scale = x.inputs[1 - at]
-            if scale is y.inputs[1 - at] and (width := _without_shared(evaluator, *ends)):
-                return evaluator.builder.repeat(x, [width, evaluator.factor(scale)])
+        if len(left) == 1 < len(parts) and ours.constant * a.scale == theirs.constant * b.scale:
+            return left[0].moved(evaluator.factor(left[0].core)) * left[0].scale
     return None
