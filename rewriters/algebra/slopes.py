@@ -98,7 +98,7 @@ def _scaled(part: Multiple, weight: float) -> Multiple:
 
 def _increment(evaluator: Evaluator, a: Multiple, b: Multiple) -> Value | None:
     """d, for x + d and x. If each has an addend of its own, neither is likely to be tiny."""
-    for ours, theirs in itertools.product(sums(a), sums(b)):
+    for ours, theirs in itertools.product(sums(a)[:2], sums(b)[:2]):
         parts = [_scaled(part, weight * a.scale) for weight, part in ours.parts]
         parts += [_scaled(part, weight * -b.scale) for weight, part in theirs.parts]
         present = {(part.scale, part.identity) for part in parts}
