@@ -139,3 +139,11 @@ def test_decisions_that_stay_as_they_are(form):
     assert result.sites
     assert decisions(result.model) == decisions(model)
     assert "Where" not in op_types(result.model)
+
+
+def test_a_threshold_on_a_product_of_huge_and_tiny_factors(mode):
+    def formula(x):
+        total = exp(x) + (exp(x) ** 2).reduce("ReduceProd")
+        return log(total * switch(total > 0.25) + exp(x) ** 2)
+
+    assert_fixed(sketch(formula, shape=(1, 3)), {"x": np.array([[80, -79, 2]], F32)}, mode)

@@ -314,3 +314,11 @@ def test_the_tiny_logarithm_of_an_increment_reaches_its_root_unrounded(mode):
     model = sketch(lambda x, y: (log(exp(y) + x * 2**-14) - log(exp(y))) ** -0.5, F16, shape=(1, 3))
     feeds = {"x": np.array([[0.0022, 0.001, 0.003]], F16), "y": np.zeros((1, 3), F16)}
     assert_fixed(model, feeds, mode)
+
+
+def test_a_fused_site_is_not_rounded_before_the_next_one_divides_by_it(mode):
+    def formula(x, y):
+        return y * log(y) / log(1 + exp(x))
+
+    feeds = {"x": np.array([[-15.66, 1]], F16), "y": np.array([[1e-3, 0.5]], F16)}
+    assert_fixed(sketch(formula, dtype=F16, shape=(1, 2)), feeds, mode)

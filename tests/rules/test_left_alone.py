@@ -157,3 +157,8 @@ def test_the_docs_list_every_rule_as_the_command_does():
 def test_unknown_rule_is_an_input_error():
     with pytest.raises(onnx_stable.InputError, match="unknown rule 'log-sigmod'"):
         onnx_stable.rewrite(sketch(lambda x: log(x)), disable=["log-sigmod"])
+
+
+@pytest.mark.parametrize("form", [op.Sqrt, lambda gap: log(gap**-0.5)])
+def test_a_root_of_what_overflows_only_below_zero_is_no_site(form):
+    assert not rewritten(sketch(lambda x, y: form(x - exp(y)))).sites

@@ -155,3 +155,22 @@ def test_an_input_mask_that_a_layer_has_mixed_in_leaves_nan(name, mode):
         is_changed = ~np.isclose(got, before, equal_nan=True)
         assert (is_right(got, want, atol=5e-6) | np.isnan(got))[is_changed].all()
         assert is_right(got, want, atol=5e-6)[is_right(before, want, atol=5e-6)].all()
+
+
+TWO_MASKS = {
+    "product of experts": lambda a, b: normalised(softmax(a) * softmax(b)),
+    "its logarithm": lambda a, b: log(normalised(softmax(a) * softmax(b))),
+    "three experts": lambda a, b: normalised(softmax(a) * softmax(b) * softmax(a * 0.5)),
+    "quotient": lambda a, b: log(normalised(softmax(a) / softmax(b))),
+    "over the largest": lambda a, b: exp(a) * exp(b) / (exp(a) * exp(b)).max(),
+}
+
+
+@pytest.mark.parametrize("padding", [-1e12, LOWEST])
+@pytest.mark.parametrize("name", TWO_MASKS)
+def test_a_padded_row_does_not_erase_a_lesser_mask(name, padding, mode):
+    model = sketch(lambda x, y: TWO_MASKS[name](x, op.Where(LEGAL > 0, y, -1e4)), shape=(4, 4))
+    y = np.random.default_rng(0).normal(size=(4, 4)).astype(F32)
+    feeds = {"x": np.full((4, 4), padding, F32), "y": y}
+    (after,), (true,) = run(rewritten(model, mode).model, feeds), truth(model, feeds)
+    assert is_right(after, true).all()

@@ -1,0 +1,178 @@
+"""Differences and logarithms near 0, where the model's own parts have no digits left."""
+
+import numpy as np
+import pytest
+from harness import assert_fixed, assert_kept, is_right, rewritten, run, runs_of
+from sketch import F16, F32, exp, log, op, sigmoid, sketch, softmax, tanh
+from truth import truth
+
+import onnx_stable
+
+
+def row(*values, dtype=F32):
+    return np.array([values], dtype)
+
+
+def softplus(x):
+    return log(1 + exp(x))
+
+
+def cdf(x):
+    return 0.5 * (1 + op.Erf(x))
+
+
+def product(p):
+    return p.reduce("ReduceProd")
+
+
+CURED = {
+    "complementary log-log": (lambda x, y: log(1 - exp(-exp(x))) + y, (-200, -103, -20), (0, 0, 0)),
+    "zero-order hold": (
+        lambda x, y: (1 - exp(-exp(x) * softplus(y))) / exp(x),
+        (-200, -103, -5),
+        (1, 2, 3),
+    ),
+    "a rate over its sinh": (
+        lambda x, y: log(exp(x) / (exp(exp(x)) - exp(-exp(x)))) + y,
+        (-200, -103, 1),
+        (0, 0, 0),
+    ),
+    "a gated decay": (lambda x, y: log(1 - exp(-8 * sigmoid(x))) + y, (-30, -14, 2), (0, 0, 0)),
+    "logistic increment": (
+        lambda x, y: log(sigmoid(x + exp(y)) - sigmoid(x)),
+        (-19, 3, 40),
+        (-13, -30, 2),
+    ),
+    "normal increment": (lambda x, y: log(cdf(x + exp(y)) - cdf(x)), (-6, 3, 1), (-14, -30, 1)),
+    "exponential increment": (
+        lambda x, y: log(exp(x + exp(y)) - exp(x)),
+        (180, -3, 5),
+        (-10, -30, 1),
+    ),
+    "a shared factor": (lambda x, y: log(exp(x) * exp(y) - exp(x)), (100, 3, 5), (1e-6, 1e-9, 2)),
+    "one less a guessing floor": (
+        lambda x, y: log(1 - (sigmoid(y) + (1 - sigmoid(y)) * sigmoid(x))),
+        (31, 200, -2),
+        (-1, 3, 0),
+    ),
+    "one less a mixture": (
+        lambda x, y: log(1 - (sigmoid(y) * sigmoid(x) + (1 - sigmoid(y)) * sigmoid(x * 2))),
+        (31, 100, -2),
+        (-1, 3, 0),
+    ),
+    "unlikelihood": (
+        lambda x, y: log(1 - exp(x - log(exp(x).sum()))) + y,
+        (4.5, -12, -40),
+        (0, 0, 0),
+    ),
+    "noisy or, lifted": (
+        lambda x, y: (1 - product(1 - sigmoid(x))) / sigmoid(y),
+        (-105, -107, -120),
+        (-104, -106, -108),
+    ),
+    "a label of 1": (
+        lambda x, y: (sigmoid(x) - y) / (sigmoid(x) * (1 - sigmoid(x))),
+        (20, 200, -30),
+        (1, 1, 0),
+    ),
+    "a weight of 1": (
+        lambda x, y: (1 - y * sigmoid(x)) / (1 - sigmoid(x)),
+        (13.5, 30, 2),
+        (1, 1, 0.5),
+    ),
+    "a logarithm over a complement": (
+        lambda x, y: log(softmax(x)) / (1 - softmax(x)) + y,
+        (12.7, 0, -200),
+        (0, 0, 0),
+    ),
+    "a tanh that is subnormal": (
+        lambda x, y: log(sigmoid(x) - (1 - tanh(y) ** 2)),
+        (300, 300, 30),
+        (2.8e-42, 1e-38, 1),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CURED)
+def test_a_small_difference_is_cured(name, mode):
+    formula, x, y = CURED[name]
+    assert_fixed(sketch(formula, shape=(1, 3)), {"x": row(*x), "y": row(*y)}, mode)
+
+
+@pytest.mark.parametrize("name", ["logistic increment", "normal increment", "a label of 1"])
+def test_its_cure_is_verified(name):
+    assert onnx_stable.rewrite(
+        sketch(CURED[name][0], shape=(1, 3)), verify=True
+    ).verification.passed
+
+
+def test_a_half_precision_rate_that_is_subnormal(mode):
+    model = sketch(lambda x: log(1 - exp(-exp(x))), dtype=F16, shape=(1, 3))
+    assert_fixed(model, {"x": row(-16.25, -30, -1, dtype=F16)}, mode)
+
+
+COMMON_ZEROS = {
+    "complement over logarithm": lambda p, q: (1 - p) / log(p),
+    "odds over logarithm": lambda p, q: (1 / p - 1) / log(p),
+    "logarithmic mean": lambda p, q: (p - q) / log(p / q),
+    "logarithm of a mean": lambda p, q: log((p + q) * 0.5) / (1 - (p + q) * 0.5),
+    "two logarithms": lambda p, q: log((p + q) * 0.5) / log(p),
+}
+
+
+@pytest.mark.parametrize("name", COMMON_ZEROS)
+def test_a_quotient_whose_errors_cancel_stays_right(name, mode):
+    def formula(x, y):
+        return op.Gather(COMMON_ZEROS[name](softmax(x), softmax(y)), [0], axis=1)
+
+    feeds = {"x": row(12.7, 0, -1), "y": row(60, 0, 0)}
+    model = sketch(formula, shape=(1, 3))
+    assert_kept(model, feeds, mode)
+    assert any("reach 0 together" in each.reason for each in rewritten(model, mode).skipped)
+
+
+def test_either_of_two_over_one_of_them(mode):
+    def formula(x, y):
+        p, q = cdf(x), sigmoid(y)
+        return (1 - (p + q - p * q)) / (1 - p)
+
+    assert_kept(sketch(formula, shape=(1, 2)), {"x": row(3.16, 0), "y": row(-138, 0)}, mode)
+
+
+def test_the_continuous_bernoulli_normaliser_is_still_cured(mode):
+    def formula(x):
+        return (log(1 - sigmoid(x)) - log(sigmoid(x))) / (1 - 2 * sigmoid(x))
+
+    assert_fixed(sketch(formula, shape=(1, 3)), {"x": row(-30, 2, 30)}, mode)
+
+
+def test_a_logarithm_of_a_sum_near_one_is_not_made_up(mode):
+    model = sketch(lambda x, y: log(-log((softmax(x) + softmax(y)) * 0.5)), shape=(3, 2))
+    x = np.array([[34, 0], [53, -49], [20, 1]], F32)
+    feeds = {"x": x, "y": x * F32(1.125)}
+    (before,), (true,) = run(model, feeds), truth(model, feeds)
+    assert np.isinf(before[:, 0]).all()
+    for (after,) in runs_of(rewritten(model, mode), feeds, mode):
+        assert is_right(after, true)[:, 1].all()
+        assert (is_right(after, true) | (after == before)).all()
+
+
+def test_an_underflowed_probability_does_not_hide_an_infinite_divergence(mode):
+    model = sketch(lambda x, y: sigmoid(x) * log(sigmoid(x) / sigmoid(y)), shape=(1, 3))
+    feeds = {"x": row(-179, -179, -1e9), "y": row(-np.inf, 2, -np.inf)}
+    for (after,) in runs_of(rewritten(model, mode), feeds, mode):
+        assert not np.isfinite(after[0, 0])
+        assert after[0, 1:].tolist() == [0, 0]  # a mask is a true 0
+
+
+def test_leaving_one_out_of_a_row_that_is_all_masked(mode):
+    model = sketch(lambda x, y: log(exp(x).sum() - exp(x) + exp(y)), shape=(1, 3))
+    assert_kept(model, {"x": row(*[-np.inf] * 3), "y": row(-0.5, 1, 2)}, mode)
+
+
+def test_a_half_precision_density_over_its_tail(mode):
+    def formula(x, y):
+        return (exp(-x * x) - exp(-y * y)) / (cdf(y) - cdf(x))
+
+    feeds = {"x": row(3.762, 6.1, dtype=F16), "y": row(3.92, 6.3, dtype=F16)}
+    assert_fixed(sketch(formula, dtype=F16, shape=(1, 2)), feeds, mode)
