@@ -120,7 +120,7 @@ def _far_arm(choice: Value) -> Value | None:
 
 def gives_way_near_zero(value: Value) -> bool:
     choices = [x for r in readers_of(value) for x in ((r.op == "Mul" and [*readers_of(r)]) or [r])]
-    return bool(choices) and all(_far_arm(each) is value for each in choices)
+    return bool(choices) and all(_far_arm(each) is value.same for each in choices)
 
 
 def _blends_a_series(total: Value) -> bool:

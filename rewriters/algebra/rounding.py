@@ -78,10 +78,11 @@ def needs_its_digits_near_zero(value: Value) -> bool:
 
 
 def _is_over_a_zero(node: Node) -> bool:
-    if node.op == "Mul":
-        return any(reach(read(x)).inverted for x in node.inputs if follows_exponential(x))
-    divisor = multiple(node.inputs[1]).core if node.op == "Div" else None
-    return bool(divisor and (log_argument(divisor) or is_coarse(divisor)))
+    factors = node.inputs if node.op == "Mul" else node.outputs[:1]
+    quotients = (multiple(x).core for x in factors)
+    divisors = (multiple(x.inputs[-1]).core for x in quotients if x.op in ("Div", "Reciprocal"))
+    zeros = (log_argument(x) or (x.op in ("Add", "Sub") and is_coarse(x)) for x in divisors)
+    return node.op in ("Div", "Mul") and any(zeros)
 
 
 def is_magnified(value: Value) -> bool:

@@ -211,6 +211,7 @@ ONCE_HARMED = {
     "a float16 site that is held, and that a later reader would compute in float32": {39920: 1},
     "exponents that cancel, and take their shape with them": {24486: 1},
     "the inverse root of a 0 that a guard had made negative": {34777: 1},
+    "an expm1 that two rounds both write, and a third would mend again": {20676: 1},
 }
 
 
