@@ -21,7 +21,7 @@ from onnx_stable._analysis.idioms import (
 from onnx_stable._graph import ports
 from onnx_stable._graph.constants import split_constant, uniform
 from onnx_stable._graph.dtypes import FLOAT16, is_float
-from onnx_stable._graph.formats import largest
+from onnx_stable._graph.formats import largest, smallest_normal
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import CASTING, COMPARING, MULTIPLYING, RESHAPING
 from onnx_stable._graph.values import Context, Value
@@ -144,6 +144,16 @@ def _only_serves_near_zero(quotient: Value) -> bool:
             if quotient in series and {*readers_of(quotient)} <= {*series, choice}:
                 return True
     return False
+
+
+def _has_its_limit_at_zero(quotient: Value) -> bool:
+    """f(x) / x or its inverse, in Where(abs(x) < tiny, 1, ...). Both sides must read one x."""
+    choices = [*readers_of(quotient)]
+    if len(choices) != 1 or choices[0].op != "Where" or uniform(choices[0].inputs[1]) != 1:
+        return False
+    test = choices[0].inputs[0]
+    is_tiny = test.op == "Less" and uniform(test.inputs[1]) == smallest_normal(quotient.dtype)
+    return is_tiny and test.inputs[0].op == "Abs" and test.inputs[0].inputs[0] in quotient.inputs
 
 
 def _is_fitted_log1p(quotient: Value) -> bool:
@@ -297,7 +307,7 @@ def _only_measures(logarithm: Value) -> bool:
 _TESTS: dict[str, tuple[Callable[[Value], bool], ...]] = {
     **dict.fromkeys(MULTIPLYING, (_has_a_fallback,)),
     **dict.fromkeys(("MatMul", "Gemm", "CumSum"), (_size_decides_a_branch,)),
-    "Div": (_only_serves_near_zero, _is_fitted_log1p),
+    "Div": (_only_serves_near_zero, _is_fitted_log1p, _has_its_limit_at_zero),
     "Mul": (_has_safeguarded_factor,),
     "Add": (
         _reads_back_rounding,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.idioms import is_float_cast
 from onnx_stable._build.builder import builder_of
-from onnx_stable._graph.constants import split_constant
+from onnx_stable._graph.constants import split_constant, uniform
 from onnx_stable._graph.shapes import softmax_axes
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
@@ -16,6 +16,7 @@ from onnx_stable.rewriters.algebra.masking import LEAST_MASK, mask_in
 from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.reading import follows_exponential, read, whole
 from onnx_stable.rewriters.algebra.rounding import is_coarse
+from onnx_stable.rewriters.explog.ratios import is_a_root
 from onnx_stable.rewriters.half.large_results import Source, carried
 from onnx_stable.rewriters.rule import Example, Fix, Rule, finds
 
@@ -34,6 +35,16 @@ def _parts(value: Value, ops: tuple[str, ...]) -> list[Value]:
         return split[1:] if each.op == "Mul" and (split := split_constant(each)) else ()
 
     return walk([value], parts, _MOST_PARTS)
+
+
+def _is_rising_root(value: Value) -> bool:
+    is_rising = value.op == "Sqrt" or (value.op == "Pow" and (uniform(value.inputs[1]) or 0) > 0)
+    return is_rising and is_a_root(value)
+
+
+def _radicands(factors: list[Value]) -> list[Value]:
+    """p, for sqrt(p) log(p), whose root is far from 0 where p has underflowed."""
+    return [each.inputs[0] for each in factors if _is_rising_root(each)]
 
 
 def _is_log_of(logarithm: Value, p: Value, whole_factor: Value) -> bool:
@@ -59,7 +70,8 @@ def _probability_times_log(root: Value) -> Fix | None:
         summands = _parts(logs, ("Add", "Sub"))
         if not follows_exponential(weight) and all(each.op != "Log" for each in summands):
             continue
-        for p in _parts(weight, ("Mul",)):
+        factors = _parts(weight, ("Mul",))
+        for p in (*factors, *_radicands(factors)):
             if facts(p).low <= 0 and any(_is_log_of(each, p, logs) for each in summands):
                 return _guarded(root, weight, logs, summands)
     return None
@@ -77,6 +89,7 @@ def _guarded(root: Value, weight: Value, logs: Value, summands: list[Value]) -> 
     def build() -> Value:
         evaluator = evaluator_for(root, read(weight))
         is_inexact = is_coarse(weight) or mask_in(read(weight)).is_rounded
+        is_inexact |= bool(_radicands(_parts(weight, ("Mul",))))
         p = evaluator.value(whole(weight)) if is_inexact else evaluator.factor(weight)
         if is_inexact:
             p = backed(weight, read(weight), p, is_in_doubt=bool(doubt_in(read(weight), False)))

@@ -225,7 +225,7 @@ def _difference_of_exponentials(root: Value) -> Fix | None:
     return None
 
 
-def _is_root(root: Value) -> bool:
+def is_a_root(root: Value) -> bool:
     power = uniform(root.inputs[1]) if root.op == "Pow" else 0.5
     return power is not None and 0 < abs(power) < 1 and follows_exponential(root.inputs[0])
 
@@ -233,7 +233,7 @@ def _is_root(root: Value) -> bool:
 @finds("Sqrt", "Pow", "ReduceL2", if_model_has=[*GROWING, *MULTIPLYING])
 def _root_of_huge(root: Value) -> Fix | None:
     base = root.inputs[0]
-    if is_logarithm(base) or not _is_root(root):
+    if is_logarithm(base) or not is_a_root(root):
         return None
     size = reach_at(base)
     is_lost = size.worst if terms.holds_a(read(base), terms.Far) else size.large
@@ -255,7 +255,7 @@ def is_logarithm(value: Value) -> bool:
 
 @finds("Sqrt", "Pow")
 def _root_of_tiny(root: Value) -> Fix | None:
-    is_site = _is_root(root) and reach_at(root.inputs[0]).small is Degree.BADLY
+    is_site = is_a_root(root) and reach_at(root.inputs[0]).small is Degree.BADLY
     return value_fix(root, term) if is_site and (term := _read_through(root)) else None
 
 

@@ -176,3 +176,15 @@ def test_a_half_precision_density_over_its_tail(mode):
 
     feeds = {"x": row(3.762, 6.1, dtype=F16), "y": row(3.92, 6.3, dtype=F16)}
     assert_fixed(sketch(formula, dtype=F16, shape=(1, 2)), feeds, mode)
+
+
+@pytest.mark.parametrize("p", [sigmoid, softmax])
+def test_a_root_of_a_probability_times_its_logarithm(p, mode):
+    model = sketch(lambda x: p(x) ** 0.05 * log(p(x)), shape=(1, 3))
+    assert_fixed(model, {"x": row(-110, -27, 1)}, mode)
+
+
+@pytest.mark.parametrize("above", [lambda p: exp(p) - 1, lambda p: log(1 + p)])
+def test_a_quotient_with_a_limit_reads_one_probability_on_both_sides(above, mode):
+    model = sketch(lambda x: above(sigmoid(x)) / sigmoid(x), shape=(1, 4))
+    assert_fixed(model, {"x": row(-13.63, -9.705, -30, 1)}, mode)
