@@ -24,6 +24,7 @@ class SharedReaders:
     def __init__(self, numbering: Numbering) -> None:
         self._numbering, self._number = numbering, numbering.number
         self._roots = {change.new for change in numbering.changes}
+        self._replacements = {change.old: change.new for change in numbering.changes}
         self._new_by_number: dict[int, list[Value]] = defaultdict(list)
         for value in filter(numbering.new.live.__contains__, numbering.new.values.values()):
             self._new_by_number[self._number[value]].append(value)
@@ -43,9 +44,10 @@ class SharedReaders:
             elif self._number[value] in self._numbering.shared:
                 met.add(value)
                 firsts.append(value)
-        for meeting in firsts[:_MOST]:
-            between = upstream([meeting], lambda value: value in mended or value in others)
-            old = self._numbering.old_by_number[self._number[meeting]]
+        for first in firsts[:_MOST]:
+            old = self._numbering.old_by_number[self._number[first]]
+            meeting = self._replacements.get(old, first)  # the first may be an arm of a new form
+            between = upstream([first, meeting], lambda value: value in mended or value in others)
             opened = (*between, *site.old.inside)
             yield Cutter(self._numbering, Change(old, meeting, True), opened).cuts[-1]
 

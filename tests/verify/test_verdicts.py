@@ -104,6 +104,15 @@ def test_mending_one_reader_of_a_sigmoid_fails_where_the_readers_meet():
     assert site.judgement.failure.true == pytest.approx(1)
 
 
+@pytest.mark.parametrize(
+    ("ending", "is_right"), [("k = Min(m, one) y = Max(k, one)", True), ("y = Abs(m)", False)]
+)
+def test_a_meeting_inside_a_new_form_is_judged_by_that_forms_result(ending, is_right):
+    before, _ = one_reader_mended("q = Abs(p)")
+    mended = "p = Sigmoid(x) n = Neg(x) e = Exp(n) r = Add(one, e) q = Abs(p) m = Mul(q, r) "
+    assert verify(before, model(ONE + mended + ending), range="x=-80:80").passed == is_right
+
+
 def test_an_output_that_moved_away_from_the_truth_fails():
     far_apart = "q0 = Abs(p) " + "".join(f"q{n + 1} = Abs(q{n}) " for n in range(60))
     pair = one_reader_mended(far_apart + "q = Abs(q60)")
