@@ -86,18 +86,19 @@ def has_a_common_zero(root: Value) -> bool:
     divides = root.op == "Div" or any(x.op in DIVIDING for x in root.inputs)
     if not divides or not follows_exponential(root):
         return False
-    found = [
-        (value, is_above)
-        for value, is_above in walk([(root, True)], _factors, _MOST_VISITED)
-        if _can_cancel(value) and _logits_of(value)
-    ]
-    above, below = ([x for x, side in found if side is each] for each in (True, False))
-    pairs = (pair for pair in itertools.product(above, below) if _have_logits_in_common(*pair))
-    return not all(_are_mended_alike(a, b, root) for a, b in pairs)
+    # Two in one operand are judged where they meet, which may be a site though the root is none.
+    sides = map(_zeros_in, _factors((root, True)))
+    return any(
+        is_above != is_other_above
+        and not _logits_of(a).isdisjoint(_logits_of(b))
+        and not _are_mended_alike(a, b, root)
+        for (a, is_above), (b, is_other_above) in itertools.product(*sides)
+    )
 
 
-def _have_logits_in_common(a: Value, b: Value) -> bool:
-    return not _logits_of(a).isdisjoint(_logits_of(b))
+def _zeros_in(operand: _Factor) -> list[_Factor]:
+    factors = walk([operand], _factors, _MOST_VISITED)
+    return [each for each in factors if _can_cancel(each[0]) and _logits_of(each[0])]
 
 
 def _are_mended_alike(a: Value, b: Value, quotient: Value) -> bool:

@@ -188,3 +188,8 @@ def test_a_root_of_a_probability_times_its_logarithm(p, mode):
 def test_a_quotient_with_a_limit_reads_one_probability_on_both_sides(above, mode):
     model = sketch(lambda x: above(sigmoid(x)) / sigmoid(x), shape=(1, 4))
     assert_fixed(model, {"x": row(-13.63, -9.705, -30, 1)}, mode)
+
+
+def test_a_weight_on_a_quotient_that_is_mended_as_a_whole_does_not_hold_it(mode):
+    model = sketch(lambda x, y: (cdf(x + 1) - cdf(x)) / (1 - cdf(x)) * y, shape=(1, 3))
+    assert_fixed(model, {"x": row(5, 3, 0), "y": row(2, 3, 4)}, mode)
