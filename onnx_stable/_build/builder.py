@@ -495,6 +495,11 @@ def is_number(x: Value) -> Value:
     return abs(x) > -1
 
 
+def without_subnormals(x: Value) -> Value:
+    """They have too few digits for a logarithm or a division. Nor is the 0 ever -0."""
+    return where(abs(x) < smallest_normal(x.dtype), 0, x)
+
+
 def unless_nan(x: Value, otherwise: Value) -> Value:
     return where(is_number(x), x, otherwise)
 

@@ -19,7 +19,9 @@ from onnx_stable._graph.formats import SINGLE, format_of
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import MULTIPLYING, REDUCING, SELECTING, SUMS
 from onnx_stable._graph.values import Value
+from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.cancelling import may_lose_digits, share_of
+from onnx_stable.rewriters.algebra.identities import summands
 from onnx_stable.rewriters.algebra.masking import passes_over_a_guard
 from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.reading import (
@@ -27,12 +29,14 @@ from onnx_stable.rewriters.algebra.reading import (
     is_read_through,
     log_argument,
     raised_probability,
+    read,
 )
 from onnx_stable.rewriters.algebra.rounding import KEEPING_ERROR, inexact_sources, is_coarse
 from onnx_stable.rewriters.algebra.terms import (
     Atom,
     Choice,
     Cumulative,
+    Difference,
     Extreme,
     Far,
     Logistic,
@@ -43,6 +47,7 @@ from onnx_stable.rewriters.algebra.terms import (
     Reduced,
     Softmax,
     Term,
+    holds_a,
 )
 
 UNKNOWN_ERROR = (
@@ -51,6 +56,8 @@ UNKNOWN_ERROR = (
 )
 _THREE_DIGITS = 1e-3
 _ORDINARY_FACTOR = 1e3
+_MOST_FACTORS = 8
+_SCALING = SELECTING | {"Abs", "Cast", "Mul", "Neg"}
 _PASSING_ON = SELECTING | {"Abs", "Neg"} | (REDUCING - {"ReduceLogSum", "ReduceLogSumExp"})
 
 
@@ -66,9 +73,26 @@ def doubt_in(term: Term, is_logged: bool) -> str:
         return ""
     if passes_over_a_guard(term):
         return "its largest or least element can be lost among vast exponents"
-    if may_lose_digits(term, is_logged):
+    if may_lose_digits(term, is_logged) or _magnifies_a_rounded_gap(term, is_logged):
         return "its subtraction can still cancel"
     return "what it reads can still underflow" if _loss(term, is_logged, False) else ""
+
+
+def has_rounded_ends(first: Term, second: Term) -> bool:
+    """Are exp(a) and exp(b) of two hazards or rates, which the model has rounded apart?"""
+    ends = [read(x).unit for x, _ in (*first.exponent, *second.exponent)]
+    if len(ends) != 2 or first.factors or second.factors:
+        return False
+    shared = [atom for atom, n in ends[0].factors if n == ends[1].power_of(atom)]
+    ends = [end.without(*shared) for end in ends]
+    a, b = ({each.unit for each in summands(end)} for end in ends)
+    are_bare = all(t.is_exponential and t.is_nonnegative and not holds_a(t, Plain) for t in ends)
+    return are_bare and len(a ^ b) > 1  # one addend more is itself their difference
+
+
+def _magnifies_a_rounded_gap(term: Term, is_logged: bool) -> bool:
+    gaps = (a for a, n in term.factors if isinstance(a, Difference) and (is_logged or n < 0))
+    return any(has_rounded_ends(*gap.operands) for gap in gaps)
 
 
 def magnifies_an_unknown_error(term: Term, is_logged: bool) -> bool:
@@ -99,7 +123,9 @@ def _loss(term: Term, is_magnified: bool, is_lifted: bool) -> _Loss:
             is_divisor = bool(share_of(term)) and not any(inexact_sources(atom.value))
             is_unknown = (magnifies or is_divisor) and not _has_digits_near_zero(atom.value)
             found.append(_Loss.UNKNOWN if is_unknown else _Loss.KNOWN)
-        elif lifts and _can_have_underflowed(atom):
+        elif (lifts and _can_have_underflowed(atom)) or (
+            isinstance(atom, Plain) and rest.inverted and _subtracts_a_plateau(atom.value)
+        ):
             found.append(_Loss.KNOWN)
     return max(found)
 
@@ -108,6 +134,16 @@ def _can_have_underflowed(atom: Atom) -> bool:
     if isinstance(atom, Far):
         return _is_of_exponentials(atom.value.inputs[0]) and not raised_probability(atom)
     return isinstance(atom, Plain) and _is_product(atom.value)
+
+
+def _subtracts_a_plateau(value: Value) -> bool:
+    """y - tanh(x), which at a label of 1 is only what the runtime's Tanh or Erf lacks of 1."""
+
+    def factors(each: Value) -> tuple[Value, ...]:
+        return each.inputs if each is value or each.op in _SCALING else ()
+
+    parts = walk([value], factors, _MOST_FACTORS) if value.op in ("Add", "Sub") else []
+    return any(each.op in ("Erf", "Tanh") for each in parts)
 
 
 def _has_digits_near_zero(value: Value) -> bool:
@@ -160,8 +196,8 @@ def _unless_zero(factor: Value) -> Value:
 def with_its_error(held: Value, value: Value) -> Value:
     """A plain tensor as the site holds it, moved by what the model may have lost of it."""
     form = format_of(held.dtype) or SINGLE
-    if _is_of_exponentials(value):
-        is_rough = any(map(is_coarse, inexact_sources(value)))
+    if _is_of_exponentials(value) or _subtracts_a_plateau(value):
+        is_rough = _subtracts_a_plateau(value) or any(map(is_coarse, inexact_sources(value)))
         return saturated(held) + (2 * form.roundoff if is_rough else form.smallest_normal)
     if not _is_product(value):
         return held

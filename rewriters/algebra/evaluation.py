@@ -219,9 +219,8 @@ class Evaluator:
             case Softmax(_, axes, by_hand):
                 return reductions.softmax(self.logits(atom), axes, by_hand=by_hand)
             case Difference(first, second) if first.is_constant:
-                return 0 - elementwise.expm1(
-                    self.log(sharpened(self, second))
-                )  # 1 - 1 is 0, and not -0
+                gap = elementwise.expm1(self.log(sharpened(self, second)))
+                return 0 - gap  # 1 - 1 is 0, and not -0
             case Difference(first, second) if second.is_constant:
                 gap = elementwise.expm1(self.log(sharpened(self, first)))
                 return 0 - (-gap) if self.keeps_small else gap  # a divisor's 0 has a sign

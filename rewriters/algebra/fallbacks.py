@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from onnx_stable._build.builder import builder_of, clip, unless_nan, where
 from onnx_stable._build.retyping import lifted, unrounded, widened
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import FLOAT16
-from onnx_stable._graph.formats import SINGLE, format_of, largest
+from onnx_stable._graph.formats import SINGLE, format_of, largest, smallest_normal
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import CHAINED, EXPONENTIAL, POINTWISE, REDUCING
 from onnx_stable._graph.shapes import shape_of
@@ -87,11 +88,19 @@ def backed(
     is_magnified = is_logged and not term.is_simple and needs_its_digits_near_zero(root)
     is_magnified = is_magnified and not added_to_one(root, term)
     is_rough = is_logged and rounds_near_one(term, is_magnified=is_magnified)
+    if is_rough and is_magnified and builder_of(root).has("Where"):
+        result = unless_cancelled(root, result, 1)
     has_poles = divides(term) and _divides_by_a_negative(root)
     is_prudent = is_rough or has_poles or has_an_inner_pole(term)
     if is_in_doubt or (is_prudent and builder_of(root).has("Where")):
         return or_as_written(root, result, is_rough=is_rough)
     return result
+
+
+def unless_cancelled(root: Value, result: Value, size: Value | float) -> Value:
+    """NaN where a difference of operands of this size has less than half of the root's digits."""
+    least = size * math.sqrt((format_of(root.dtype) or SINGLE).roundoff)
+    return where(abs(result) < least + smallest_normal(result.dtype), math.nan, result)
 
 
 def _divides_by_a_negative(root: Value) -> bool:

@@ -41,6 +41,7 @@ from onnx_stable.rewriters.algebra.terms import (
 
 _MOST_TERMS = 8
 _TALLEST_DISTRIBUTED = 3  # multiplying out taller sums could grow without bound
+_OF_COMPLEMENTS = {"ReduceMax": "ReduceMin", "ReduceMean": "ReduceMean", "ReduceMin": "ReduceMax"}
 
 
 def logistic(odds: Term) -> Term:
@@ -232,15 +233,10 @@ def complement(p: Term) -> Term | None:
             return _one_minus_tanh_squared(Plain.term(graph, base))
         case Group(inner):
             return complement(inner)
-        case Reduced("ReduceMean", inner, axes, keep) if rest := complement(inner):
-            return Reduced.term(graph, "ReduceMean", rest, axes, keep)
-        case Reduced("ReduceMax" | "ReduceMin" as op, inner, axes, keep) if rest := complement(
-            inner
-        ):
-            other = "ReduceMin" if op == "ReduceMax" else "ReduceMax"
-            return (
-                Reduced.term(graph, other, rest, axes, keep) if rest.shape == inner.shape else None
-            )
+        case Reduced(op, inner, axes, keep) if op in _OF_COMPLEMENTS:
+            rest = complement(inner)
+            if rest and rest.shape == inner.shape:
+                return Reduced.term(graph, _OF_COMPLEMENTS[op], rest, axes, keep)
         case Sum((first, second)):
             return _complement_of_mixture(first, second)
         case Moved() | Choice() | Extreme():

@@ -40,6 +40,7 @@ from onnx_stable.rewriters.spellings import multiple
 _MOST_VISITED = 32
 KEEPING_ERROR = (SAME_SHAPE | BROADCASTING | REDUCING | MOVING) - COMPARING - {"Log"}
 _SCALING = SELECTING | CASTING | REDUCING | {"Abs", "Div", "Mul", "Neg", "Pow"}
+EPSILON = 1e-3  # a floor or an addend below this still lets an error be magnified
 
 
 @memoized
@@ -54,10 +55,14 @@ def is_coarse(value: Value) -> bool:
     return any(map(is_coarse, value.inputs))
 
 
-def _magnifies(node: Node, x: Value) -> bool:
+def magnifies(node: Node, x: Value) -> bool:
     is_root = node.op == "Pow" and (uniform(node.inputs[1]) or 0) < 1
     is_divisor = node.op == "Div" and node.inputs[1] is x
     return is_root or is_divisor or node.op in ("Log", "Reciprocal", "Sqrt")
+
+
+def can_vanish(value: Value) -> bool:
+    return facts(value).magnitude().low < EPSILON
 
 
 def needs_its_digits_near_zero(value: Value) -> bool:
@@ -74,14 +79,14 @@ def needs_its_digits_near_zero(value: Value) -> bool:
         if isinstance(read(gap).sole, Difference)
         for x in results_of(gap, _SCALING, _MOST_VISITED)
     ]
-    return any(_magnifies(node, x) or _is_over_a_zero(node) for x in found for node in x.readers)
+    return any(magnifies(node, x) or _is_over_a_zero(node) for x in found for node in x.readers)
 
 
 def _is_over_a_zero(node: Node) -> bool:
     factors = node.inputs if node.op == "Mul" else node.outputs[:1]
     quotients = (multiple(x).core for x in factors)
     divisors = (multiple(x.inputs[-1]).core for x in quotients if x.op in ("Div", "Reciprocal"))
-    zeros = (log_argument(x) or (x.op in ("Add", "Sub") and is_coarse(x)) for x in divisors)
+    zeros = (log_argument(x) or (is_coarse(x) and can_vanish(x)) for x in divisors)
     return node.op in ("Div", "Mul") and any(zeros)
 
 
@@ -96,7 +101,7 @@ def is_magnified(value: Value) -> bool:
         return any((each.reciprocal() if node.op == "Div" else each).size > 2 for each in factors)
 
     found = results_of(value, KEEPING_ERROR, _MOST_VISITED)
-    return any(_magnifies(node, x) or lifts(node, x) for x in found for node in x.readers)
+    return any(magnifies(node, x) or lifts(node, x) for x in found for node in x.readers)
 
 
 def divides_out_its_own_error(term: Term) -> bool:

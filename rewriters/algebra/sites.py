@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from onnx_stable._build.builder import builder_of, without_subnormals
 from onnx_stable._build.forms.elementwise import log1p_near_zero
 from onnx_stable._graph.memo import Unsupported, memoized
 from onnx_stable._graph.operators import EXPONENTIAL
@@ -49,7 +50,7 @@ CANCELLING_ERRORS = (
     "both sides of its division depend on one probability, one of them through operators that "
     "have no stable form"
 )
-_PARTIAL = ", rearranged to keep its range; a partial cure, as"
+PARTIAL = ", rearranged to keep its range; a partial cure, as"
 
 
 def _checked(root: Value, term: Term) -> Term:
@@ -118,11 +119,14 @@ def _fix(root: Value, term: Term, *, is_logged: bool, sign: int = 1) -> Fix:
         result = (stable_log if is_logged else stable_value)(root, term, falls_back=bool(doubt))
         if magnifies_an_unknown_error(term, is_logged):
             raise Unsupported(f"it takes {UNKNOWN_ERROR}")
+        result *= sign
+        if is_logged and builder_of(root).has("Where") and needs_its_digits_near_zero(root):
+            result = without_subnormals(result)
         if not is_logged or root.op in LOGARITHMS:
             return with_cancelled(root, term, result, falls_back=bool(doubt))
-        return backed(root, term, result * sign, is_in_doubt=bool(doubt), is_logged=True)
+        return backed(root, term, result, is_in_doubt=bool(doubt), is_logged=True)
 
-    return Fix(build, is_read_through, remark=doubt and f"{_PARTIAL} {doubt}")
+    return Fix(build, is_read_through, remark=doubt and f"{PARTIAL} {doubt}")
 
 
 def value_fix(root: Value, term: Term) -> Fix:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 from typing import TYPE_CHECKING, NamedTuple
 
-from onnx_stable._build.builder import where
+from onnx_stable._build.builder import where, without_subnormals
 from onnx_stable._graph.formats import DOUBLE, format_of
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import may_lose_digits
-from onnx_stable.rewriters.algebra.doubts import doubt_in
+from onnx_stable.rewriters.algebra.doubts import doubt_in, has_rounded_ends
 from onnx_stable.rewriters.algebra.identities import add, complement, reduce
 from onnx_stable.rewriters.algebra.reach import Degree, reach
 from onnx_stable.rewriters.algebra.reading import follows_exponential, read, whole
@@ -19,6 +19,8 @@ from onnx_stable.rewriters.spellings import Multiple, multiple, sums
 
 if TYPE_CHECKING:
     from onnx_stable.rewriters.algebra.evaluation import Evaluator
+
+_MOST_READINGS = 6
 
 
 class Slope(NamedTuple):
@@ -76,7 +78,7 @@ def sharpened(evaluator: Evaluator, power: Term) -> Term:
 
 
 def width_of(evaluator: Evaluator, first: Term, second: Term) -> Value | None:
-    """a - b, for exp(a) and exp(b), if a and b share an addend that has rounded it."""
+    """a - b, for exp(a) and exp(b), if a shared addend has rounded it, or it can be subnormal."""
     if not evaluator.builder.has("Where") or any(
         t.factors or not t.exponent for t in (first, second)
     ):
@@ -88,8 +90,14 @@ def width_of(evaluator: Evaluator, first: Term, second: Term) -> Value | None:
     else:
         ends = (_scaled(multiple(x), w) for x, w in (*first.exponent, *second.exponent))
         exact = _increment(evaluator, *ends)
-    own = exact and evaluator.exponent(first) - evaluator.exponent(second)
-    return exact and own and where(abs(own) + abs(exact) < 1, exact, own)
+    can_underflow = any(follows_exponential(x) for x, _ in (*first.exponent, *second.exponent))
+    if not (exact or can_underflow):
+        return None
+    a, b = evaluator.exponent(first), evaluator.exponent(second)
+    width = where(abs(a - b) + abs(exact) < 1, exact, a - b) if exact else a - b
+    if evaluator.is_noisy and has_rounded_ends(first, second):
+        width += (abs(a) + abs(b)) * (format_of(width.dtype) or DOUBLE).roundoff
+    return without_subnormals(width) if can_underflow else width
 
 
 def _scaled(part: Multiple, weight: float) -> Multiple:
@@ -98,7 +106,7 @@ def _scaled(part: Multiple, weight: float) -> Multiple:
 
 def _increment(evaluator: Evaluator, a: Multiple, b: Multiple) -> Value | None:
     """d, for x + d and x. If each has an addend of its own, neither is likely to be tiny."""
-    for ours, theirs in itertools.product(sums(a)[:2], sums(b)[:2]):
+    for ours, theirs in itertools.product(sums(a)[:_MOST_READINGS], sums(b)[:_MOST_READINGS]):
         parts = [_scaled(part, weight * a.scale) for weight, part in ours.parts]
         parts += [_scaled(part, weight * -b.scale) for weight, part in theirs.parts]
         present = {(part.scale, part.identity) for part in parts}

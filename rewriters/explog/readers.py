@@ -26,7 +26,14 @@ from onnx_stable.rewriters.algebra.sites import CANCELLING_ERRORS, DIVIDING, val
 from onnx_stable.rewriters.algebra.terms import Term
 from onnx_stable.rewriters.explog.differences import differences_from
 from onnx_stable.rewriters.explog.logs import is_log_site
+from onnx_stable.rewriters.explog.neighbours import (
+    LOST_BASE,
+    POWERS,
+    is_lifted_by_a_site,
+    is_site,
+)
 from onnx_stable.rewriters.explog.ratios import value_site
+from onnx_stable.rewriters.explog.remainders import REMAINDERS
 from onnx_stable.rewriters.explog.zeros import has_a_common_zero
 from onnx_stable.rewriters.rule import Example, Fix, Hold, Rule, finds
 from onnx_stable.rewriters.spellings import multiple
@@ -92,11 +99,11 @@ def _meets_its_stable_twin(p: Value) -> bool:
         if value is p:
             continue
         found = {trace for each in value.inputs for trace in traces.get(each, ())}
-        is_site = _is_site(value)
-        is_open = is_site or is_read_through(value)
+        is_mended = is_site(value)
+        is_open = is_mended or is_read_through(value)
         traces[value] = found = {
             _Trace(
-                trace.is_stable or (is_site and trace.can_be_absorbed),
+                trace.is_stable or (is_mended and trace.can_be_absorbed),
                 value.op in LOGARITHMS or (trace.is_log and value.op != "Exp"),
                 trace.can_be_absorbed and is_open,
             )
@@ -128,7 +135,7 @@ def _counterparts(p: Value) -> Iterator[Value]:
     """For f(p), compared with or taken from an f(q): the values from q to f(q)."""
 
     def results(value: Value) -> list[Value]:
-        return [each for each in readers_of(value) if _argument(each) and not _is_site(each)]
+        return [each for each in readers_of(value) if _argument(each) and not is_site(each)]
 
     def functions(chain: list[Value]) -> set[str]:
         return {each.op for each in chain if each.op in EXPONENTIAL or each.op in LOGARITHMS}
@@ -141,25 +148,22 @@ def _counterparts(p: Value) -> Iterator[Value]:
                 yield from (each for chain in chains if p not in chain for each in chain)
 
 
-def _is_site(value: Value) -> bool:
-    return is_log_site(value) or value_site(value) is not None
-
-
 def _must_be_exact(p: Value) -> bool:
     """Probabilities that meet have errors that are alike, so one being exact obliges the others."""
     met = walk([p], lambda each: _counterparts(each) if _is_origin(each) else (), _MOST_VISITED)
-    return any(
-        _is_site(each) or (_is_origin(each) and _is_shared(each) and _meets_its_stable_twin(each))
+    return is_lifted_by_a_site(p) or any(
+        is_site(each) or (_is_origin(each) and _is_shared(each) and _meets_its_stable_twin(each))
         for each in met
     )
 
 
 @Rule(
     "shared-probability",
-    "sigmoid(x) or 1 - p, where it meets the exact form of itself or of its like -> exact too",
+    "sigmoid(x), 1 - p, a power or a difference that a site's result meets -> mended with it",
     "its error cancelled in the naive graph, as in p * relu(w / p), and beside a fix would not",
     fixes=Example("Sigmoid(x) * Relu(w / Sigmoid(x))", w=[1, 2], x=[-20, 3]),
     leaves="Sigmoid(x) * Relu(w * Sigmoid(x))",
+    finders=(*POWERS, *REMAINDERS),
 )
 @finds(*_ORIGINS)
 def shared_probability(root: Value) -> Fix | None:
@@ -217,5 +221,6 @@ UNMENDABLE = (
         frozenset(["Div", "Mul"]),
         "both sides of its division reach 0 together, and their errors cancel only as written",
     ),
+    LOST_BASE,
 )
 RULES = (shared_probability,)

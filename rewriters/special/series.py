@@ -6,14 +6,24 @@ import math
 from collections.abc import Callable
 
 from onnx_stable._analysis.safeguards import gives_way_near_zero
-from onnx_stable._build.builder import builder_of, clip, log, saturated, where
+from onnx_stable._build.builder import (
+    builder_of,
+    clip,
+    is_number,
+    log,
+    where,
+    without_subnormals,
+)
 from onnx_stable._build.forms.elementwise import expm1, log1p, polynomial
 from onnx_stable._graph.constants import is_fixed
 from onnx_stable._graph.dtypes import FLOAT64, is_float
 from onnx_stable._graph.formats import smallest_normal
 from onnx_stable._graph.shapes import keeps_dims, reduction_axes
 from onnx_stable._graph.values import Value
-from onnx_stable.rewriters.algebra.reading import read
+from onnx_stable._graph.walks import upstream
+from onnx_stable.rewriters.algebra.doubts import doubt_in
+from onnx_stable.rewriters.algebra.evaluation import evaluator_for
+from onnx_stable.rewriters.algebra.reading import follows_exponential, read, whole
 from onnx_stable.rewriters.algebra.sites import stable_value
 from onnx_stable.rewriters.patterns import (
     Call,
@@ -166,11 +176,22 @@ def _few_factors(first: Value, *others: Value) -> Value:
     return where(abs(size) < 0.5, excess, naive - 1)
 
 
+def _has_a_term(x: Value) -> bool:
+    """From which it can be computed with the digits that the runtime's probability lacks."""
+    return read(x).is_exponential and not doubt_in(read(x), True)
+
+
 @replaces(Call("Pow", X, Y) - 1, when=lambda found: not is_fixed(found.bound[Y].core))
 def _power_near_one(x: Value, n: Value) -> Value:
     """As in a Box-Cox transform."""
+    naive = builder_of(x).op("Pow", x, n) - 1
+    if _has_a_term(x):
+        level = without_subnormals(n) * evaluator_for(x, read(x), keeps_small=True).log_near_zero(
+            whole(x)
+        )
+        return where(is_number(level), expm1(level), naive)
     level = n * log(x)
-    return where(abs(level) < 0.5, expm1(level), builder_of(x).op("Pow", x, n) - 1)
+    return where(abs(level) < 0.5, expm1(level), naive)
 
 
 @Rule(
@@ -186,7 +207,9 @@ def _power_near_one(x: Value, n: Value) -> Value:
 @replaces(Call("Pow", 1 + X, Y) - 1)
 def compounded(x: Value, n: Value) -> Value:
     naive = builder_of(x).op("Pow", 1 + x, n) - 1
-    return where(abs(x) < 0.5, expm1(saturated(n) * log1p(x)), naive)
+    small = without_subnormals(stable_value(x, read(x))) if _has_a_term(x) else x
+    level = builder_of(x).keep_where(abs(small) > 0, n * log1p(small))
+    return where(abs(x) < 0.5, expm1(level), naive)
 
 
 def _one_at_zero(x: Value, quotient: Value) -> Value:
@@ -238,8 +261,15 @@ def log_of_cancellation(root: Value) -> Fix | None:
     fixes = (each.find(difference) for each in finders if difference.op in each.roots)
     if (fix := next((each for each in fixes if isinstance(each, Fix)), None)) is None:
         return None
+
+    def build() -> Value:
+        gap = fix.build()
+        parts = upstream([difference], fix.inside)
+        is_tiny = any(follows_exponential(x) for each in parts for x in each.inputs)
+        return log(argument.moved((without_subnormals(gap) if is_tiny else gap) * argument.scale))
+
     return Fix(
-        lambda: log(argument.moved(fix.build() * argument.scale)),
+        build,
         lambda value: value is difference or value in argument.passed or fix.inside(value),
     )
 

@@ -156,6 +156,18 @@ def assert_kept(model, feeds, mode, **tolerance):
         assert_all_right(run(fixed, feeds), expected, feeds, **tolerance)
 
 
+def assert_right_or_as_it_was(model, feeds, mode, cured):
+    """The original is wrong in the cured places, and not finite in the others that are wrong."""
+    (before,), (true,) = run(model, feeds), truth(model, feeds)
+    assert not is_right(before, true)[cured].any() and not np.isfinite(before[~cured]).all()
+    result = rewritten(model, mode)
+    for (after,) in runs_of(result, feeds, mode):
+        assert is_right(after, true)[cured].all()
+        is_kept = (after == before) | (np.isnan(after) & np.isnan(before))
+        assert (is_right(after, true) | is_kept).all()
+    return result
+
+
 def every_exponent(dtype, count=200):
     """Both signs of every size, the ends of the range, and the stretch where exp gives out."""
     limits = np.finfo(dtype)

@@ -122,6 +122,18 @@ def softmax(x, axis=-1):
     return op.Softmax(x, axis=axis)
 
 
+def softplus(x):
+    return log(1 + exp(x))
+
+
+def cdf(x):
+    return 0.5 * (1 + op.Erf(x))
+
+
+def row(*values, dtype=F32):
+    return np.array([values], dtype)
+
+
 def sketch(function, dtype=F32, opset=18, shape=("rows", 6), **shapes):
     """One input per parameter of the function, of `shape` unless it is named in `shapes`."""
     graph = Graph(dtype, opset)

@@ -2,30 +2,22 @@
 
 import numpy as np
 import pytest
-from harness import assert_fixed, assert_kept, is_right, rewritten, run, runs_of
-from sketch import F16, F32, F64, exp, log, op, sigmoid, sketch, softmax
+from harness import (
+    assert_fixed,
+    assert_kept,
+    assert_right_or_as_it_was,
+    is_right,
+    rewritten,
+    run,
+    runs_of,
+)
+from sketch import F16, F32, F64, exp, log, op, row, sigmoid, sketch, softmax
 from truth import truth
 
 from onnx_stable._analysis.idioms import is_unless_nan
 from onnx_stable._graph.graph import Graph
 
 ROW = (1, 4)
-
-
-def row(*values, dtype=F32):
-    return np.array([values], dtype)
-
-
-def assert_right_or_as_it_was(model, feeds, mode, cured):
-    """The original is wrong in the cured places, and not finite in the others that are wrong."""
-    (before,), (true,) = run(model, feeds), truth(model, feeds)
-    assert not is_right(before, true)[cured].any() and not np.isfinite(before[~cured]).all()
-    result = rewritten(model, mode)
-    for (after,) in runs_of(result, feeds, mode):
-        assert is_right(after, true)[cured].all()
-        is_kept = (after == before) | (np.isnan(after) & np.isnan(before))
-        assert (is_right(after, true) | is_kept).all()
-    return result
 
 
 @pytest.mark.parametrize("product", [lambda y: y.reduce("ReduceProd"), lambda y: y * y.T.T])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from harness import assert_fixed, describe, is_right, rewritten, run, run_node_by_node
-from sketch import F16, F32, exp, log, op, sigmoid, sketch, softmax, tanh
+from sketch import F16, F32, cdf, exp, log, op, sigmoid, sketch, softmax, softplus, tanh
 from truth import truth
 
 import onnx_stable
@@ -16,16 +16,8 @@ def share(t):
     return t / t.sum()
 
 
-def cdf(x):
-    return 0.5 * (1 + op.Erf(x))
-
-
 def masked(x):
     return softmax(op.Where(CAUSAL, x, -1e4))
-
-
-def softplus(x):
-    return log(1 + exp(x))
 
 
 def increment(a, d):

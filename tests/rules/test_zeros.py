@@ -3,22 +3,10 @@
 import numpy as np
 import pytest
 from harness import assert_fixed, assert_kept, is_right, rewritten, run, runs_of
-from sketch import F16, F32, exp, log, op, sigmoid, sketch, softmax, tanh
+from sketch import F16, F32, cdf, exp, log, op, row, sigmoid, sketch, softmax, softplus, tanh
 from truth import truth
 
 import onnx_stable
-
-
-def row(*values, dtype=F32):
-    return np.array([values], dtype)
-
-
-def softplus(x):
-    return log(1 + exp(x))
-
-
-def cdf(x):
-    return 0.5 * (1 + op.Erf(x))
 
 
 def product(p):

@@ -1,0 +1,106 @@
+"""Naive powers and numerators that a site's result meets, and that fail where it now holds.
+
+Left as they are, they would make a plausible number of what was NaN, or spoil a right 0 ^ 0.
+"""
+
+from __future__ import annotations
+
+from onnx_stable._analysis.safeguards import results_of
+from onnx_stable._build.builder import builder_of, exp, unless_nan, where
+from onnx_stable._graph.constants import is_fixed, uniform
+from onnx_stable._graph.dtypes import is_float
+from onnx_stable._graph.memo import memoized
+from onnx_stable._graph.operators import CASTING, EXPONENTIAL, SELECTING
+from onnx_stable._graph.values import Value
+from onnx_stable._graph.walks import walk
+from onnx_stable.rewriters.algebra.doubts import doubt_in
+from onnx_stable.rewriters.algebra.reach import Degree
+from onnx_stable.rewriters.algebra.reading import follows_exponential, is_read_through, read, whole
+from onnx_stable.rewriters.algebra.rounding import can_vanish, inexact_sources, is_coarse
+from onnx_stable.rewriters.algebra.sites import reach_at, stable_log, value_fix
+from onnx_stable.rewriters.explog.logs import is_log_site
+from onnx_stable.rewriters.explog.ratios import is_a_root, value_site
+from onnx_stable.rewriters.half.large_results import Source, carried
+from onnx_stable.rewriters.rule import Fix, Hold, finds
+
+_NEARBY = 12
+_POWERS = ("Pow", "Sqrt")
+_SCALING = SELECTING | CASTING | {"Abs", "Div", "Mul", "Neg"}
+_ARITHMETIC = _SCALING | {"Add", "Clip", "Max", "Min", "Pow", "Relu", "Sqrt", "Sub"}
+
+
+def is_site(value: Value) -> bool:
+    return is_log_site(value) or value_site(value) is not None
+
+
+@memoized
+def sites_behind(value: Value) -> list[Value]:
+    """Those of which the value is made element by element."""
+
+    def operands(each: Value) -> list[Value]:
+        return [*filter(follows_exponential, each.inputs)] if each.op in _ARITHMETIC else []
+
+    return [each for each in walk([value], operands, _NEARBY) if is_site(each)]
+
+
+def _meets_a_site(value: Value) -> bool:
+    return any(map(sites_behind, results_of(value, _ARITHMETIC, _NEARBY)))
+
+
+def is_lifted_by_a_site(p: Value) -> bool:
+    """Is it divided by a site's result, which is no longer 0 where p has lost its digits?"""
+    quotients = (x for x in results_of(p, _SCALING, _NEARBY) if x.op == "Div")
+    divisors = (x.inputs[1] for x in quotients if not is_site(x))
+    return any(can_vanish(x) and sites_behind(x) for x in divisors)
+
+
+def _is_power_by_a_tensor(root: Value) -> bool:
+    return root.op == "Pow" and is_float(root.inputs[1]) and not is_fixed(root.inputs[1])
+
+
+@finds(*_POWERS, if_model_has=EXPONENTIAL)
+def _power_beside_a_site(root: Value) -> Fix | None:
+    base = root.inputs[0]
+    if not is_read_through(base) or not (term := read(base)).is_exponential:
+        return None
+    if _is_power_by_a_tensor(root):
+        is_lost = reach_at(base).worst is Degree.BADLY and not doubt_in(term, True)
+        is_open = is_lost and builder_of(root).has("Where") and _meets_a_site(root)
+        return Fix(lambda: _raised(root), is_read_through) if is_open else None
+    if not is_a_root(root) or reach_at(base).small is not Degree.BADLY:
+        return None
+    # The square root of what has underflowed is still nothing, but a higher root is not.
+    is_shown = is_coarse(base) or (root.op == "Pow" and 0 < (uniform(root.inputs[1]) or 0) < 0.5)
+    is_open = is_shown and is_read_through(root) and _meets_a_site(root)
+    return value_fix(root, read(root)) if is_open else None
+
+
+def _raised(root: Value) -> Value:
+    """A base that is negative, or a product of 0 and infinity, is left to the operator."""
+    base, builder = root.inputs[0], builder_of(root)
+    size = stable_log(base, whole(base))
+    power = builder.cast(root.inputs[1], size.dtype)
+    own = builder.op("Pow", builder.cast(base, size.dtype), power)
+    return where(abs(size) > 1, unless_nan(exp(power * size), own), own)
+
+
+def _exponent_of_a_lost_base(root: Value) -> list[Value]:
+    if not _is_power_by_a_tensor(root) or not follows_exponential(base := root.inputs[0]):
+        return []
+    is_lost = any(inexact_sources(base)) and can_vanish(base)
+    is_activation = reach_at(base).worst is Degree.UNDER_LOG
+    is_held = is_lost and not is_activation and not _power_beside_a_site.find(root)
+    return sites_behind(root.inputs[1]) if is_held else []
+
+
+def _source_at(root: Value) -> Source | None:
+    fix = _power_beside_a_site.find(root) if root.op in _POWERS and not is_site(root) else None
+    return Source(fix, True) if isinstance(fix, Fix) else None
+
+
+POWERS = (_power_beside_a_site, carried(_source_at))
+LOST_BASE = Hold(
+    _exponent_of_a_lost_base,
+    frozenset(["Pow"]),
+    "it is the exponent of a base that underflows, which is harmless only while both are 0",
+)

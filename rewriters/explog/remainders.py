@@ -1,0 +1,132 @@
+"""A logarithm, a root or a quotient of what is left when a site's result cancels.
+
+The site is right to a rounding, which is then all there is. The model's own value is no worse.
+"""
+
+from __future__ import annotations
+
+from onnx_stable._analysis.facts import facts
+from onnx_stable._build.builder import builder_of, clip
+from onnx_stable._build.forms.scaled import add_all
+from onnx_stable._graph.constants import is_fixed, split_constant
+from onnx_stable._graph.dtypes import is_float
+from onnx_stable._graph.memo import memoized
+from onnx_stable._graph.operators import CASTING, EXPONENTIAL, SELECTING
+from onnx_stable._graph.values import Value
+from onnx_stable.rewriters.algebra.doubts import doubt_in
+from onnx_stable.rewriters.algebra.evaluation import Evaluator, evaluator_for
+from onnx_stable.rewriters.algebra.fallbacks import or_as_written, unless_cancelled
+from onnx_stable.rewriters.algebra.reading import LOGARITHMS, follows_exponential, read
+from onnx_stable.rewriters.algebra.rounding import EPSILON, can_vanish, is_coarse, magnifies
+from onnx_stable.rewriters.algebra.sites import PARTIAL, stable_value
+from onnx_stable.rewriters.algebra.terms import Sum, holds_a
+from onnx_stable.rewriters.explog.differences import cancelled_log
+from onnx_stable.rewriters.explog.neighbours import is_site, sites_behind
+from onnx_stable.rewriters.half.large_results import Source, carried
+from onnx_stable.rewriters.rule import Fix, finds
+from onnx_stable.rewriters.spellings import multiple
+
+_MAGNIFYING = ("Div", "Log", "Pow", "Reciprocal", "Sqrt")
+_UNMASKED_SIZE = 64.0  # of logarithms once their masks are off, for the rounding that they leave
+
+
+def _least_size(operand: Value) -> float:
+    """Near 0, a runtime's sigmoid and most logarithms are right only to a rounding of 1."""
+    scale, core, *_ = multiple(operand)
+    is_logarithm = core.op in (*LOGARITHMS, "LogSoftmax") and not read(core).is_exponential
+    return abs(scale) if is_logarithm or is_coarse(core) else 0.0
+
+
+def _is_epsilon_added(value: Value) -> bool:
+    split = split_constant(value) if value.op == "Add" else None
+    return split is not None and abs(split[0]) < EPSILON
+
+
+@memoized
+def _cancels_a_site(value: Value) -> bool:
+    if value.op not in ("Add", "Sub") or _is_epsilon_added(value):
+        return False
+    builder, (a, b) = builder_of(value), map(facts, value.inputs)
+    b = b.scaled(-1) if value.op == "Sub" else b
+    is_signed = min(a.low, b.low) < 0 < max(a.high, b.high)
+    if not (is_signed or any(map(_least_size, value.inputs))):
+        return False
+    if builder.is_site(value):  # but for masks, its own form has kept the digits
+        return bool(cancelled_log(value))
+    return any(builder.is_site(site) for each in value.inputs for site in sites_behind(each))
+
+
+def _carriers(value: Value) -> tuple[Value, ...]:
+    """The operands whose smallness it keeps. In a sum of squares, one that cancels is no matter."""
+    if value.op in ("Clip", "Max", "Min", "Mul") or _is_epsilon_added(value):
+        return value.inputs
+    is_of_first = value.op in SELECTING or value.op in CASTING
+    return value.inputs[: is_of_first or value.op in ("Abs", "Div", "Neg", "Pow", "Relu")]
+
+
+@memoized
+def _differences_in(value: Value) -> frozenset[Value]:
+    if not follows_exponential(value) or is_site(value):
+        return frozenset()
+    if _cancels_a_site(value):
+        return frozenset([value])
+    return frozenset().union(*map(_differences_in, _carriers(value)))
+
+
+def _has_an_identity(difference: Value) -> bool:
+    term = read(difference)
+    return term.is_exponential and not holds_a(term, Sum) and not doubt_in(term, True)
+
+
+def _recomputed(evaluator: Evaluator, value: Value) -> Value:
+    """With its differences exact, where an identity allows."""
+    if not is_float(value):
+        return value
+    if not any(map(_has_an_identity, _differences_in(value))):
+        return evaluator.factor(value)
+    if _cancels_a_site(value):
+        return evaluator.builder.cast(stable_value(value, read(value)), evaluator.dtype)
+    operands = [_recomputed(evaluator, each) for each in value.inputs]
+    return operands[0] if value.op in CASTING else evaluator.builder.repeat(value, operands)
+
+
+def _doubts(evaluator: Evaluator, value: Value) -> Value | None:
+    """NaN where one of its other differences has cancelled, and elsewhere 0."""
+    builder = evaluator.builder
+    if all(map(_has_an_identity, _differences_in(value))):
+        return None
+    if _cancels_a_site(value):
+        a, b = (abs(evaluator.factor(each)) + _least_size(each) for each in value.inputs)
+        size = _UNMASKED_SIZE if builder.is_site(value) else a + b
+        return clip(unless_cancelled(value, evaluator.factor(value), size), 0, 0)
+    found = add_all(*(_doubts(evaluator, each) for each in _carriers(value)))
+    if found and value.op in SELECTING:
+        return builder.repeat(value, [builder.spread(found, value.inputs[0]), *value.inputs[1:]])
+    return found
+
+
+@finds(*_MAGNIFYING, if_model_has=EXPONENTIAL)
+def _magnified_remainder(root: Value) -> Fix | None:
+    x = root.inputs[root.op == "Div"]
+    if not (root.node and _differences_in(x) and magnifies(root.node, x) and can_vanish(x)):
+        return None
+    if not builder_of(root).has("Where") or (root.op == "Pow" and not is_fixed(root.inputs[1])):
+        return None
+
+    def build() -> Value:
+        evaluator = evaluator_for(root, read(x))
+        result = evaluator.builder.repeat(root, [_recomputed(evaluator, y) for y in root.inputs])
+        doubts = _doubts(evaluator, x)
+        return or_as_written(root, result + doubts) if doubts else result
+
+    is_exact = all(map(_has_an_identity, _differences_in(x)))
+    remark = "" if is_exact else f"{PARTIAL} its subtraction can still cancel"
+    return Fix(build, lambda value: bool(_differences_in(value)), remark)
+
+
+def _source_at(root: Value) -> Source | None:
+    fix = _magnified_remainder.find(root) if root.op in _MAGNIFYING and not is_site(root) else None
+    return Source(fix, root.op not in ("Log", "Sqrt")) if isinstance(fix, Fix) else None
+
+
+REMAINDERS = (_magnified_remainder, carried(_source_at))

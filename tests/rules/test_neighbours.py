@@ -1,0 +1,154 @@
+"""The formula around a site: what its result meets is right too, or as the model had it."""
+
+import numpy as np
+import pytest
+from harness import assert_fixed, assert_kept, assert_right_or_as_it_was, rewritten, runs_of
+from sketch import F16, cdf, exp, log, normalised, op, row, sigmoid, sketch, softmax, softplus, tanh
+
+ROW = (1, 3)
+FIRST = np.array([[True, False, False]])
+
+
+def log_sum_exp(x):
+    return log(exp(x).sum())
+
+
+CURED = {
+    "a root of a tail": (
+        lambda x, y: op.Sqrt(cdf(x)) * log(sigmoid(y)),
+        (-4.2, -5, 1),
+        (-200, -90, 0),
+    ),
+    "a fourth root": (
+        lambda x, y: sigmoid(y) ** 0.25 * log(sigmoid(x)),
+        (-130, -20, 1),
+        (-25, -19, 0),
+    ),
+    "a power of a share": (lambda x, y: normalised(exp(x)) ** 0.01 + y, (200, 90, 0), (0, 0, 0)),
+    "a power by a share": (
+        lambda x, y: sigmoid(y) ** normalised(exp(x)),
+        (200, 195, 190),
+        (1, -97, -200),
+    ),
+    "a numerator": (lambda x, y: (1 - sigmoid(y)) / log(cdf(x)), (5, 4.5, 0), (13.4, 20, 1)),
+    "a complement": (lambda x, y: op.Sqrt(1 - normalised(exp(x))) + y, (142, 127, 100), (0, 0, 0)),
+    "thresholds less a predictor": (
+        lambda x, y: log(sigmoid(y + exp(y) - x) - sigmoid(y - x)),
+        (130, -40, 1),
+        (-12, -14, 0),
+    ),
+    "a tiny base under a tiny power": (
+        lambda x, y: log(1 - sigmoid(x) ** exp(y)),
+        (-151, 40, 1),
+        (-4.5, 0, 0),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CURED)
+def test_it_is_mended_with_the_site(name, mode):
+    formula, x, y = CURED[name]
+    assert_fixed(sketch(formula, shape=ROW), {"x": row(*x), "y": row(*y)}, mode)
+
+
+KEPT = {
+    "0 ^ 0": (lambda x, y: sigmoid(x) ** softplus(y), (-101, -19, 1), (-101, -30, 2)),
+    "inf ^ 0": (lambda x, y: exp(x) ** log(sigmoid(y)), (97, 100, 1), (97, 40, 2)),
+    "a base with no stable form": (
+        lambda x, y: tanh(exp(x)) ** softplus(y),
+        (-120, -200, 1),
+        (-101, -30, 2),
+    ),
+    "two that cancel": (
+        lambda x, y: op.Sqrt(op.Abs(log(sigmoid(x)) + (1 - sigmoid(y)))),
+        (14.395, 30, 1),
+        (14.395, 30, 2),
+    ),
+    "the sign of a pole": (lambda x, y: 1 / (log(exp(x) + exp(y)) - x), (51, 1, 2), (-61, 0, 2)),
+}
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_what_was_right_beside_a_site_stays_right(name, mode):
+    formula, x, y = KEPT[name]
+    assert_kept(sketch(formula, shape=ROW), {"x": row(*x), "y": row(*y)}, mode)
+
+
+# Each is cured in its first column. In the others, no digit is to be had.
+GUARDED = {
+    "a sum less its peak": (
+        lambda x, y: log(log(exp(x) + exp(y)) - op.Max(x, y)),
+        (142, 142, 100),
+        (141, 127, 85),
+    ),
+    "a log-sigmoid less a tensor": (
+        lambda x, y: op.Sqrt(op.Abs(log(sigmoid(x)) - y)),
+        (-200, -19.5, -21),
+        (1, -19.5, -21),
+    ),
+    "the same, moved": (
+        lambda x, y: 1 / op.Gather(-op.Abs(normalised(exp(x)) - tanh(y)), [1, 0, 2], axis=1),
+        (142.7, 127, 0),
+        (142, 1, 1),
+    ),
+    "a subnormal increment": (
+        lambda x, y: log(sigmoid(x + exp(y)) - sigmoid(x)),
+        (1, 1, 1),
+        (-30, -102.9, -103.5),
+    ),
+    "two hazards": (
+        lambda x, y: log(exp(-exp(x)) - exp(-exp(x + exp(y)))),
+        (-30, -20, -88.8),
+        (0, -13, -13),
+    ),
+    "a subnormal chance of any": (
+        lambda x, y: log(1 - (1 - sigmoid(x)) ** exp(y)),
+        (-30, -100.4, -15.4),
+        (1, 14.25, -87),
+    ),
+    "a label less a tanh": (
+        lambda x, y: (y - tanh(x)) / (1 - tanh(x) ** 2),
+        (12, 12, -20),
+        (0.5, 1, -1),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", GUARDED)
+def test_a_remainder_without_digits_is_the_models_own(name, mode):
+    formula, x, y = GUARDED[name]
+    feeds = {"x": row(*x), "y": row(*y)}
+    assert_right_or_as_it_was(sketch(formula, shape=ROW), feeds, mode, FIRST)
+
+
+def test_a_subnormal_logarithm_is_not_magnified(mode):
+    result = rewritten(sketch(lambda x: log(softplus(x) - x), shape=ROW), mode)
+    for (after,) in runs_of(result, {"x": row(30, 103.2, 103.9)}, mode):
+        np.testing.assert_allclose(after, row(-30, -np.inf, -np.inf), rtol=1e-6)
+
+
+def test_a_label_that_the_tanh_has_nearly_reached(mode):
+    model = sketch(GUARDED["a label less a tanh"][0], shape=ROW)
+    assert_kept(model, {"x": row(7.128, -7.128, 1), "y": row(1, -1, 1)}, mode, rtol=1e-4)
+
+
+def test_a_half_precision_power_beside_a_site(mode):
+    model = sketch(KEPT["0 ^ 0"][0], dtype=F16, shape=ROW)
+    assert_kept(model, {"x": row(-25, -19, 1, dtype=F16), "y": row(-17, -18, 2, dtype=F16)}, mode)
+
+
+def test_a_guarded_remainder_is_called_partial():
+    result = rewritten(sketch(GUARDED["a log-sigmoid less a tensor"][0]))
+    assert "partial cure" in result.sites[-1].after
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x, y: op.Sqrt(((softplus(x) - y) ** 2).sum()),
+        lambda x, y: log(op.Abs(log_sum_exp(x) - y) + 1),
+        lambda x, y: (1 - softmax(y)) ** 2 * log(sigmoid(x)),
+    ],
+)
+def test_what_magnifies_nothing_is_not_touched(formula):
+    assert [site.rule for site in rewritten(sketch(formula)).sites if "shared" in site.rule] == []
