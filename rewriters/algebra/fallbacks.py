@@ -89,7 +89,7 @@ def backed(
     is_magnified = is_magnified and not added_to_one(root, term)
     is_rough = is_logged and rounds_near_one(term, is_magnified=is_magnified)
     if is_rough and is_magnified and builder_of(root).has("Where"):
-        result = unless_cancelled(root, result, 1)
+        result = where(abs(result) < half_its_digits(root, 1, result.dtype), math.nan, result)
     has_poles = divides(term) and _divides_by_a_negative(root)
     is_prudent = is_rough or has_poles or has_an_inner_pole(term)
     if is_in_doubt or (is_prudent and builder_of(root).has("Where")):
@@ -97,10 +97,10 @@ def backed(
     return result
 
 
-def unless_cancelled(root: Value, result: Value, size: Value | float) -> Value:
-    """NaN where a difference of operands of this size has less than half of the root's digits."""
-    least = size * math.sqrt((format_of(root.dtype) or SINGLE).roundoff)
-    return where(abs(result) < least + smallest_normal(result.dtype), math.nan, result)
+def half_its_digits(difference: Value, size: Value | float, dtype: int) -> Value:
+    """The least that a difference of operands of this size can be, and still have them."""
+    least = size * math.sqrt((format_of(difference.dtype) or SINGLE).roundoff)
+    return builder_of(difference).constant(smallest_normal(dtype), dtype) + least
 
 
 def _divides_by_a_negative(root: Value) -> bool:

@@ -113,6 +113,8 @@ def _named_pair(a: Term, b: Term) -> Term | None:
     for first, second in ((a, b), (b, a)):
         if first.is_constant and (named := _from_constant(first, second)):
             return common * named
+        if named := _mirrored_softplus(first, second):
+            return common * named
     if abs(a.coefficient) == abs(b.coefficient) and (gap := _gap_of_errors(a, b)):
         return common * gap
     if a.coefficient != -b.coefficient:
@@ -133,6 +135,15 @@ def _named_pair(a: Term, b: Term) -> Term | None:
         if graph.memo[_named_pair].setdefault(frozenset((a, b)), a) != a:
             size, a, b = -size, b, a
         return common * Difference.term(graph, a, b) * size
+    return None
+
+
+def _mirrored_softplus(a: Term, b: Term) -> Term | None:
+    """softplus(x) - x = softplus(-x)"""
+    if isinstance(a.sole, Softplus) and isinstance(b.sole, Plain):
+        odds = a.sole.odds
+        if odds == power_of_e(b.sole.value) ** (-b.coefficient / a.coefficient):
+            return Softplus.term(a.graph, odds**-1) * a.coefficient
     return None
 
 

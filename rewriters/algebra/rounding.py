@@ -23,7 +23,7 @@ from onnx_stable._graph.operators import (
 )
 from onnx_stable._graph.values import Node, Value
 from onnx_stable._graph.walks import walk
-from onnx_stable.rewriters.algebra.reach import reach
+from onnx_stable.rewriters.algebra.reach import Degree, reach
 from onnx_stable.rewriters.algebra.reading import follows_exponential, log_argument, read
 from onnx_stable.rewriters.algebra.terms import (
     Atom,
@@ -39,7 +39,7 @@ from onnx_stable.rewriters.spellings import multiple
 
 _MOST_VISITED = 32
 KEEPING_ERROR = (SAME_SHAPE | BROADCASTING | REDUCING | MOVING) - COMPARING - {"Log"}
-_SCALING = SELECTING | CASTING | REDUCING | {"Abs", "Div", "Mul", "Neg", "Pow"}
+_SCALING = SELECTING | CASTING | REDUCING | {"Abs", "Div", "Max", "Min", "Mul", "Neg", "Pow"}
 EPSILON = 1e-3  # a floor or an addend below this still lets an error be magnified
 
 
@@ -79,7 +79,16 @@ def needs_its_digits_near_zero(value: Value) -> bool:
         if isinstance(read(gap).sole, Difference)
         for x in results_of(gap, _SCALING, _MOST_VISITED)
     ]
-    return any(magnifies(node, x) or _is_over_a_zero(node) for x in found for node in x.readers)
+    readers = ((node, x) for x in found for node in x.readers)
+    return any(magnifies(n, x) or _is_over_a_zero(n) or _is_lifted(n, x) for n, x in readers)
+
+
+def _is_lifted(node: Node, x: Value) -> bool:
+    """By the others in a product along an axis, or by an exponential that can be huge."""
+    others = (each for each in node.inputs if each is not x and follows_exponential(each))
+    sizes = (reach(read(each)) for each in others if node.op in ("Div", "Mul"))
+    ends = (size.large if node.op == "Mul" else size.small for size in sizes)
+    return node.op == "ReduceProd" or Degree.BADLY in ends
 
 
 def _is_over_a_zero(node: Node) -> bool:
@@ -91,7 +100,7 @@ def _is_over_a_zero(node: Node) -> bool:
 
 
 def is_magnified(value: Value) -> bool:
-    """Can a root, a logarithm, a division or a factor make much of even a subnormal value?"""
+    """Can a root, a logarithm, a division, a factor or a sign make much of a subnormal value?"""
 
     def lifts(node: Node, x: Value) -> bool:
         """Half precision holds neither so small a value nor a factor that would show it."""
@@ -101,7 +110,8 @@ def is_magnified(value: Value) -> bool:
         return any((each.reciprocal() if node.op == "Div" else each).size > 2 for each in factors)
 
     found = results_of(value, KEEPING_ERROR, _MOST_VISITED)
-    return any(magnifies(node, x) or lifts(node, x) for x in found for node in x.readers)
+    readers = ((node, x) for x in found for node in x.readers)
+    return any(magnifies(node, x) or lifts(node, x) or node.op == "Sign" for node, x in readers)
 
 
 def divides_out_its_own_error(term: Term) -> bool:

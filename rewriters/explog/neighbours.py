@@ -16,7 +16,12 @@ from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.doubts import doubt_in
 from onnx_stable.rewriters.algebra.reach import Degree
 from onnx_stable.rewriters.algebra.reading import follows_exponential, is_read_through, read, whole
-from onnx_stable.rewriters.algebra.rounding import can_vanish, inexact_sources, is_coarse
+from onnx_stable.rewriters.algebra.rounding import (
+    can_vanish,
+    inexact_sources,
+    is_coarse,
+    needs_its_digits_near_zero,
+)
 from onnx_stable.rewriters.algebra.sites import reach_at, stable_log, value_fix
 from onnx_stable.rewriters.explog.logs import is_log_site
 from onnx_stable.rewriters.explog.ratios import is_a_root, value_site
@@ -47,11 +52,17 @@ def _meets_a_site(value: Value) -> bool:
     return any(map(sites_behind, results_of(value, _ARITHMETIC, _NEARBY)))
 
 
-def is_lifted_by_a_site(p: Value) -> bool:
-    """Is it divided by a site's result, which is no longer 0 where p has lost its digits?"""
-    quotients = (x for x in results_of(p, _SCALING, _NEARBY) if x.op == "Div")
-    divisors = (x.inputs[1] for x in quotients if not is_site(x))
-    return any(can_vanish(x) and sites_behind(x) for x in divisors)
+def is_magnified_with_a_site(p: Value) -> bool:
+    """Is it over a site's result, or times one and then under a root, a logarithm or a division?"""
+
+    def magnifies_it(product: Value) -> bool:
+        if product.op == "Div" and can_vanish(divisor := product.inputs[1]):
+            return bool(sites_behind(divisor))
+        is_joined = product.op in ("Min", "Mul") and any(map(sites_behind, product.inputs))
+        return is_joined and needs_its_digits_near_zero(product)
+
+    found = results_of(p, _SCALING | {"Min"}, _NEARBY)
+    return any(magnifies_it(each) for each in found if not is_site(each))
 
 
 def _is_power_by_a_tensor(root: Value) -> bool:

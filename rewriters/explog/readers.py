@@ -29,7 +29,7 @@ from onnx_stable.rewriters.explog.logs import is_log_site
 from onnx_stable.rewriters.explog.neighbours import (
     LOST_BASE,
     POWERS,
-    is_lifted_by_a_site,
+    is_magnified_with_a_site,
     is_site,
 )
 from onnx_stable.rewriters.explog.ratios import value_site
@@ -151,7 +151,7 @@ def _counterparts(p: Value) -> Iterator[Value]:
 def _must_be_exact(p: Value) -> bool:
     """Probabilities that meet have errors that are alike, so one being exact obliges the others."""
     met = walk([p], lambda each: _counterparts(each) if _is_origin(each) else (), _MOST_VISITED)
-    return is_lifted_by_a_site(p) or any(
+    return is_magnified_with_a_site(p) or any(
         is_site(each) or (_is_origin(each) and _is_shared(each) and _meets_its_stable_twin(each))
         for each in met
     )

@@ -5,9 +5,11 @@ The site is right to a rounding, which is then all there is. The model's own val
 
 from __future__ import annotations
 
+import math
+
 from onnx_stable._analysis.facts import facts
-from onnx_stable._build.builder import builder_of, clip
-from onnx_stable._build.forms.scaled import add_all
+from onnx_stable._analysis.idioms import squared
+from onnx_stable._build.builder import builder_of, where
 from onnx_stable._graph.constants import is_fixed, split_constant
 from onnx_stable._graph.dtypes import is_float
 from onnx_stable._graph.memo import memoized
@@ -15,7 +17,7 @@ from onnx_stable._graph.operators import CASTING, EXPONENTIAL, SELECTING
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.doubts import doubt_in
 from onnx_stable.rewriters.algebra.evaluation import Evaluator, evaluator_for
-from onnx_stable.rewriters.algebra.fallbacks import or_as_written, unless_cancelled
+from onnx_stable.rewriters.algebra.fallbacks import half_its_digits, or_as_written
 from onnx_stable.rewriters.algebra.reading import LOGARITHMS, follows_exponential, read
 from onnx_stable.rewriters.algebra.rounding import EPSILON, can_vanish, is_coarse, magnifies
 from onnx_stable.rewriters.algebra.sites import PARTIAL, stable_value
@@ -27,6 +29,8 @@ from onnx_stable.rewriters.rule import Fix, finds
 from onnx_stable.rewriters.spellings import multiple
 
 _MAGNIFYING = ("Div", "Log", "Pow", "Reciprocal", "Sqrt")
+_OF_THE_FIRST = SELECTING | CASTING | {"Abs", "Div", "Neg", "Pow", "Relu"}
+_REDUCING = ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum")
 _UNMASKED_SIZE = 64.0  # of logarithms once their masks are off, for the rounding that they leave
 
 
@@ -60,8 +64,8 @@ def _carriers(value: Value) -> tuple[Value, ...]:
     """The operands whose smallness it keeps. In a sum of squares, one that cancels is no matter."""
     if value.op in ("Clip", "Max", "Min", "Mul") or _is_epsilon_added(value):
         return value.inputs
-    is_of_first = value.op in SELECTING or value.op in CASTING
-    return value.inputs[: is_of_first or value.op in ("Abs", "Div", "Neg", "Pow", "Relu")]
+    is_total = value.op in _REDUCING and not squared(value.inputs[0])
+    return value.inputs[:1] if is_total or value.op in _OF_THE_FIRST else ()
 
 
 @memoized
@@ -78,31 +82,25 @@ def _has_an_identity(difference: Value) -> bool:
     return term.is_exponential and not holds_a(term, Sum) and not doubt_in(term, True)
 
 
-def _recomputed(evaluator: Evaluator, value: Value) -> Value:
-    """With its differences exact, where an identity allows."""
+def _with_its_rounding(evaluator: Evaluator, difference: Value) -> Value:
+    a, b = (abs(evaluator.factor(each)) + _least_size(each) for each in difference.inputs)
+    size = _UNMASKED_SIZE if evaluator.builder.is_site(difference) else a + b
+    return evaluator.factor(difference) + half_its_digits(difference, size, evaluator.dtype)
+
+
+@memoized
+def _recomputed(evaluator: Evaluator, value: Value, is_moved: bool) -> Value:
+    """With its differences exact where an identity allows. The others may be moved by noise."""
     if not is_float(value):
         return value
-    if not any(map(_has_an_identity, _differences_in(value))):
+    if not any(is_moved or _has_an_identity(each) for each in _differences_in(value)):
         return evaluator.factor(value)
-    if _cancels_a_site(value):
+    if not _cancels_a_site(value):
+        operands = [_recomputed(evaluator, each, is_moved) for each in value.inputs]
+        return operands[0] if value.op in CASTING else evaluator.builder.repeat(value, operands)
+    if _has_an_identity(value):
         return evaluator.builder.cast(stable_value(value, read(value)), evaluator.dtype)
-    operands = [_recomputed(evaluator, each) for each in value.inputs]
-    return operands[0] if value.op in CASTING else evaluator.builder.repeat(value, operands)
-
-
-def _doubts(evaluator: Evaluator, value: Value) -> Value | None:
-    """NaN where one of its other differences has cancelled, and elsewhere 0."""
-    builder = evaluator.builder
-    if all(map(_has_an_identity, _differences_in(value))):
-        return None
-    if _cancels_a_site(value):
-        a, b = (abs(evaluator.factor(each)) + _least_size(each) for each in value.inputs)
-        size = _UNMASKED_SIZE if builder.is_site(value) else a + b
-        return clip(unless_cancelled(value, evaluator.factor(value), size), 0, 0)
-    found = add_all(*(_doubts(evaluator, each) for each in _carriers(value)))
-    if found and value.op in SELECTING:
-        return builder.repeat(value, [builder.spread(found, value.inputs[0]), *value.inputs[1:]])
-    return found
+    return _with_its_rounding(evaluator, value)
 
 
 @finds(*_MAGNIFYING, if_model_has=EXPONENTIAL)
@@ -113,13 +111,17 @@ def _magnified_remainder(root: Value) -> Fix | None:
     if not builder_of(root).has("Where") or (root.op == "Pow" and not is_fixed(root.inputs[1])):
         return None
 
+    is_exact = all(map(_has_an_identity, _differences_in(x)))
+
     def build() -> Value:
         evaluator = evaluator_for(root, read(x))
-        result = evaluator.builder.repeat(root, [_recomputed(evaluator, y) for y in root.inputs])
-        doubts = _doubts(evaluator, x)
-        return or_as_written(root, result + doubts) if doubts else result
+        operands = [_recomputed(evaluator, each, False) for each in root.inputs]
+        result = evaluator.builder.repeat(root, operands)
+        if is_exact:
+            return result
+        held, moved = (_recomputed(evaluator, x, is_moved) for is_moved in (False, True))
+        return or_as_written(root, where(abs(moved - held) > abs(held), math.nan, result))
 
-    is_exact = all(map(_has_an_identity, _differences_in(x)))
     remark = "" if is_exact else f"{PARTIAL} its subtraction can still cancel"
     return Fix(build, lambda value: bool(_differences_in(value)), remark)
 

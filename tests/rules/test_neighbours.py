@@ -3,7 +3,21 @@
 import numpy as np
 import pytest
 from harness import assert_fixed, assert_kept, assert_right_or_as_it_was, rewritten, runs_of
-from sketch import F16, cdf, exp, log, normalised, op, row, sigmoid, sketch, softmax, softplus, tanh
+from sketch import (
+    F16,
+    F32,
+    cdf,
+    exp,
+    log,
+    normalised,
+    op,
+    row,
+    sigmoid,
+    sketch,
+    softmax,
+    softplus,
+    tanh,
+)
 
 ROW = (1, 3)
 FIRST = np.array([[True, False, False]])
@@ -31,6 +45,21 @@ CURED = {
         (1, -97, -200),
     ),
     "a numerator": (lambda x, y: (1 - sigmoid(y)) / log(cdf(x)), (5, 4.5, 0), (13.4, 20, 1)),
+    "a weight under a root": (
+        lambda x, y: op.Sqrt(-(sigmoid(y) * log(cdf(x))).sum()) + 0 * x,
+        (-14, -15, -16),
+        (-19, -20, -18),
+    ),
+    "a product of logarithms": (
+        lambda x, y: (log(softmax(x)) * y).reduce("ReduceProd") + 0 * x,
+        (17, 0, -200),
+        (10, 20, 30),
+    ),
+    "a softplus less its argument": (
+        lambda x, y: log(softplus(x) - x) + y,
+        (30, 103.2, 200),
+        (0, 0, 0),
+    ),
     "a complement": (lambda x, y: op.Sqrt(1 - normalised(exp(x))) + y, (142, 127, 100), (0, 0, 0)),
     "thresholds less a predictor": (
         lambda x, y: log(sigmoid(y + exp(y) - x) - sigmoid(y - x)),
@@ -122,9 +151,28 @@ def test_a_remainder_without_digits_is_the_models_own(name, mode):
 
 
 def test_a_subnormal_logarithm_is_not_magnified(mode):
-    result = rewritten(sketch(lambda x: log(softplus(x) - x), shape=ROW), mode)
-    for (after,) in runs_of(result, {"x": row(30, 103.2, 103.9)}, mode):
+    result = rewritten(sketch(lambda x, y: log(log(exp(x) + exp(y)) - x), shape=ROW), mode)
+    for (after,) in runs_of(result, {"x": row(30, 103.2, 103.9), "y": row(0, 0, 0)}, mode):
         np.testing.assert_allclose(after, row(-30, -np.inf, -np.inf), rtol=1e-6)
+
+
+def test_a_total_of_remainders_is_the_models_own(mode):
+    model = sketch(lambda x, y: op.Sqrt((y - log(sigmoid(x))).sum()), shape=(2, 2))
+    feeds = {
+        "x": np.array([[-200, 1], [-19.5, -21]], F32),
+        "y": np.array([[1, 1], [-19.5, -21]], F32),
+    }
+    assert_right_or_as_it_was(model, feeds, mode, np.array([[True], [False]]))
+
+
+def test_an_epsilon_beyond_the_rounding_keeps_the_cure(mode):
+    model = sketch(lambda x, y: log(op.Relu(softplus(x) - y) + 1e-4), shape=ROW)
+    assert_fixed(model, {"x": row(100, 100, 1), "y": row(200, 1, 0)}, mode)
+
+
+def test_the_sign_of_a_subnormal_share(mode):
+    model = sketch(lambda x: op.Sign(normalised(exp(x))), shape=ROW)
+    assert_kept(model, {"x": row(30, -66, 1)}, mode)
 
 
 def test_a_label_that_the_tanh_has_nearly_reached(mode):
