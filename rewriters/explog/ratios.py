@@ -24,6 +24,7 @@ from onnx_stable.rewriters.half.large_results import Source, carried
 from onnx_stable.rewriters.rule import Example, Finder, Fix, Rule, finds
 
 _OF_ONE_OPERAND = SELECTING | CASTING | {"Neg", "Sqrt", "Reciprocal", "Abs", "Relu"}
+_AFTER_A_QUOTIENT = ("Add", "Sub", "Sum", "MatMul", "ReduceProd")
 
 
 def _read_through(root: Value) -> Term | None:
@@ -124,15 +125,24 @@ def _multiplies_a_huge_quotient(product: Value) -> bool:
     return any(map(_site_at, quotients)) or divides_by_its_own_part(read(product))
 
 
+def _multiplies_extreme_quotients(product: Value) -> bool:
+    """As in importance sampling. One that is mended can be a true 0, and the others undo that."""
+    term = _site_at(without_moves(product.inputs[0]))
+    is_extreme = term is not None and min(reach(term).large, reach(term).small) is Degree.BADLY
+    return is_extreme and _read_through(product) is not None
+
+
 @memoized
 def _site_at(root: Value) -> Term | None:
     """The term, if it fits its type better than the model's way to it does."""
-    if root.op not in ("Mul", "Div", "Reciprocal", "MatMul", "Add", "Sub", "Sum"):
+    if root.op not in ("Mul", "Div", "Reciprocal", *_AFTER_A_QUOTIENT):
         return None
     if root.op == "Mul":
         is_site = _huge_meets_tiny(root) or _weights_a_sigmoid_gradient(root)
     elif root.op == "MatMul":
         is_site = _multiplies_a_huge_quotient(root)
+    elif root.op == "ReduceProd":
+        is_site = _multiplies_extreme_quotients(root)
     elif root.op in ("Div", "Reciprocal"):
         is_site = (root.op == "Div" and _huge_meets_tiny(root)) or _divides_by_exponential(root)
     else:
@@ -176,7 +186,7 @@ def _ratio_that(is_mine: Callable[[Term, Value], object]) -> tuple[Finder, ...]:
 
     return (
         Finder(find, ("Mul", "Div", "Reciprocal"), EXPONENTIAL | MULTIPLYING, only_if=_site_at),
-        Finder(find, ("Add", "Sub", "Sum", "MatMul"), frozenset(DIVIDING), only_if=_site_at),
+        Finder(find, _AFTER_A_QUOTIENT, frozenset(DIVIDING), only_if=_site_at),
         carried(_source_at, find),
     )
 

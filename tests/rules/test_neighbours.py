@@ -60,6 +60,11 @@ CURED = {
         (30, 103.2, 200),
         (0, 0, 0),
     ),
+    "a product of ratios": (
+        lambda x, y: (softmax(x) / softmax(y)).reduce("ReduceProd") + 0 * x,
+        (0, 120, 119),
+        (120, 60, 59),
+    ),
     "a complement": (lambda x, y: op.Sqrt(1 - normalised(exp(x))) + y, (142, 127, 100), (0, 0, 0)),
     "thresholds less a predictor": (
         lambda x, y: log(sigmoid(y + exp(y) - x) - sigmoid(y - x)),
