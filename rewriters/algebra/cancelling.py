@@ -217,7 +217,15 @@ def subtracts_rounded_terms(term: Term) -> bool:
 def subtracts(atom: Atom) -> bool:
     """By its coefficients, or by an addend such as exp(x) - 1 that has a sign of its own."""
     addends = atom.terms if isinstance(atom, Sum) else ()
-    return len({term.coefficient > 0 for term in addends}) > 1 or any(map(_has_a_gap, addends))
+    has_both_signs = len({term.coefficient > 0 for term in addends}) > 1
+    is_signed = not all(each.unit.is_nonnegative for each in addends) and _has_a_label(atom)
+    return has_both_signs or is_signed or any(map(_has_a_gap, addends))
+
+
+def _has_a_label(total: Atom) -> bool:
+    """In p - y and 1 - y p, a label of 1 leaves only what p lacks of 1."""
+    parts = [each for each in total.operands if each.is_exponential]
+    return len(total.operands) == 2 and len(parts) == 1 and not reach(parts[0]).large
 
 
 @memoized
@@ -244,10 +252,7 @@ def may_lose_digits(term: Term, is_magnified: bool) -> bool:
 
 def _lifts_probabilities(term: Term, total: Atom) -> bool:
     is_signed = not all(each.unit.is_nonnegative for each in total.operands)
-    # In p - y and 1 - y p, a label of 1 leaves only what p lacks of 1.
-    parts = [each for each in total.operands if each.is_exponential]
-    has_label = len(total.operands) == 2 and len(parts) == 1 and not reach(parts[0]).large
-    return (has_label or not is_signed) and bool(reach(term.without(total)).large)
+    return (_has_a_label(total) or not is_signed) and bool(reach(term.without(total)).large)
 
 
 def opposes_its_operands(product: MatMul, *, is_masked: bool) -> bool:

@@ -83,6 +83,15 @@ def needs_its_digits_near_zero(value: Value) -> bool:
     return any(magnifies(n, x) or _is_over_a_zero(n) or _is_lifted(n, x) for n, x in readers)
 
 
+def is_added_to_what_needs_digits(value: Value) -> bool:
+    """To another function of exponentials, which may be near 0 as well."""
+    totals = (each for each in readers_of(value) if each.op in ("Add", "Sub"))
+    return any(
+        all(map(follows_exponential, each.inputs)) and needs_its_digits_near_zero(each)
+        for each in totals
+    )
+
+
 def _is_lifted(node: Node, x: Value) -> bool:
     """By the others in a product along an axis, or by an exponential that can be huge."""
     others = (each for each in node.inputs if each is not x and follows_exponential(each))

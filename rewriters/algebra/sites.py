@@ -30,6 +30,7 @@ from onnx_stable.rewriters.algebra.reading import (
 )
 from onnx_stable.rewriters.algebra.rounding import (
     divides_out_its_own_error,
+    is_added_to_what_needs_digits,
     is_magnified,
     needs_its_digits_near_zero,
 )
@@ -97,7 +98,8 @@ def stable_log(root: Value, term: Term, *, falls_back: bool = False) -> Value:
         root,
         term,
         has_exact_scales=needs_exact_scales(term),
-        keeps_small=_holds_a_softmax(term) and needs_its_digits_near_zero(root),
+        keeps_small=_holds_a_softmax(term)
+        and (needs_its_digits_near_zero(root) or is_added_to_what_needs_digits(root)),
         falls_back=falls_back,
     )
     result = evaluator.log(term := _checked(root, term))

@@ -65,6 +65,11 @@ CURED = {
         (0, 120, 119),
         (120, 60, 59),
     ),
+    "a logarithm beside a tiny addend": (
+        lambda x, y: (exp(x) / (1 + exp(x)) - log(softmax(y))) / sigmoid(x),
+        (-30, -25, 100),
+        (20, 0, 1),
+    ),
     "a complement": (lambda x, y: op.Sqrt(1 - normalised(exp(x))) + y, (142, 127, 100), (0, 0, 0)),
     "thresholds less a predictor": (
         lambda x, y: log(sigmoid(y + exp(y) - x) - sigmoid(y - x)),
@@ -139,6 +144,11 @@ GUARDED = {
         lambda x, y: log(1 - (1 - sigmoid(x)) ** exp(y)),
         (-30, -100.4, -15.4),
         (1, 14.25, -87),
+    ),
+    "a label that is added": (
+        lambda x, y: (log(sigmoid(x)) - y) / sigmoid(x),
+        (-30, -30, -101),
+        (1, -30, -101),
     ),
     "a label less a tanh": (
         lambda x, y: (y - tanh(x)) / (1 - tanh(x) ** 2),
