@@ -91,7 +91,9 @@ def backed(
     has_poles = divides(term) and _divides_by_a_negative(root)
     is_prudent = is_rough or has_poles or has_an_inner_pole(term)
     if is_in_doubt or (is_prudent and builder_of(root).has("Where")):
-        return or_as_written(root, result, is_rough=is_rough, is_magnified=is_magnified)
+        if is_rough and is_magnified:  # near 0, it has too few digits for what reads it
+            result = where(abs(result) < half_its_digits(root, 1, result.dtype), math.nan, result)
+        return or_as_written(root, result, is_rough=is_rough)
     return result
 
 
@@ -143,22 +145,14 @@ def _as_written(root: Value, dtype: int) -> Value:
     return where(wide * clip(naive, -1, 1) > largest(FLOAT16), wide, naive)
 
 
-def or_as_written(
-    root: Value, result: Value, *, is_rough: bool = False, is_magnified: bool = False
-) -> Value:
+def or_as_written(root: Value, result: Value, *, is_rough: bool = False) -> Value:
     """Where the result is not finite, the model's own is as good, unless that is NaN.
 
     If the result `is_rough` near 0, the model's own is also taken where the two agree that well.
-    If it `is_magnified` too, it does not replace a NaN or an infinity there.
     """
-    builder, dtype = builder_of(root), result.dtype
-    naive = _as_written(root, dtype)
-    if is_rough and is_magnified:
-        is_noise = abs(result) < half_its_digits(root, 1, dtype)
-        was_lost = builder.op("Not", abs(naive) < largest(dtype))
-        result = where(is_noise & was_lost, math.nan, result)
-    is_kept = abs(result) < largest(dtype)
+    builder = builder_of(root)
+    naive, is_kept = _as_written(root, result.dtype), abs(result) < largest(result.dtype)
     if is_rough:
-        limit = _ROUNDINGS * (format_of(dtype) or SINGLE).roundoff
+        limit = _ROUNDINGS * (format_of(result.dtype) or SINGLE).roundoff
         is_kept &= builder.op("Not", abs(result - naive) < limit)
     return where(is_kept, result, unless_nan(naive, result))
