@@ -10,6 +10,7 @@ import onnx
 from onnx import TensorShapeProto, helper, numpy_helper
 
 from onnx_stable._analysis.facts import ANYTHING, facts
+from onnx_stable._analysis.idioms import base_of_power
 from onnx_stable._graph.constants import contents, is_fixed
 from onnx_stable._graph.graph import Graph
 from onnx_stable._graph.operators import MOVING, SHAPE_ONLY, Layout, family
@@ -252,7 +253,8 @@ class Cutter:
         for _ in range(_UPSTREAM_DEPTH):
             paths = [path for path in paths if op_of(path[-1]) in _CHEAP][:_NEAR]
             for path in paths:
-                if op_of(path[-1]) in _RELATING or facts(path[-1].same) != ANYTHING:
+                end = path[-1].same
+                if op_of(path[-1]) in _RELATING or facts(end) != ANYTHING or base_of_power(end):
                     found.update(path)
             paths = [
                 (*path, operand)

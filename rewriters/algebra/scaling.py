@@ -136,7 +136,7 @@ def scaled_term(evaluator: Evaluator, term: Term, normalised: Axes | None = None
     of_mantissas = add_all(*wholes)
     addends = [*evaluator.addends(term), *filter(None, scales[1:])]
     steps = addends if evaluator.has_exact_scales else [*filter(None, scales)]
-    if normalised and len(addends) > 1:
+    if normalised and len(addends) + bool(of_mantissas) > 1:
         addends += [of_mantissas] if of_mantissas else []
         result = Scaled(product, exponents.sum_below_peak(addends, normalised, product), tame)
     elif of_mantissas or evaluator.has_exact_scales:

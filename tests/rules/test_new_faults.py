@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from harness import assert_fixed, describe, is_right, rewritten, run, run_node_by_node
-from sketch import F16, F32, cdf, exp, log, op, sigmoid, sketch, softmax, softplus, tanh
+from harness import assert_fixed, assert_kept, describe, is_right, rewritten, run, run_node_by_node
+from sketch import F16, F32, cdf, exp, log, op, row, sigmoid, sketch, softmax, softplus, tanh
 from truth import truth
 
 import onnx_stable
@@ -280,3 +280,17 @@ def test_a_softmax_that_cancels_leaves_nan_in_its_whole_row(mode):
     feeds = {"x": np.array([[1, np.nan], [0, -200]], F32), "w": np.full((2, 2), 2, F32)}
     (after,) = run(rewritten(model, mode).model, feeds)
     np.testing.assert_array_equal(after, [[np.nan, np.nan], [3, 3]])
+
+
+def test_weights_beside_logits_that_have_no_fraction(mode):
+    model = sketch(lambda x, w: share(1 / (w * softmax(x))), shape=(1, 3))
+    assert_kept(model, {"x": row(1e8, 1e8, 1e8 + 8), "w": row(8, 1e-3, 7e-4)}, mode)
+
+
+def test_a_density_is_verified_with_its_own_tail():
+    def probit_score(x, y):
+        p = cdf(x * 0.70710678)
+        return (y - p) * exp(-0.5 * x * x) / (p * (1 - p))
+
+    verification = onnx_stable.rewrite(sketch(probit_score, shape=(1, 3)), verify=True).verification
+    assert "failed" not in [site.verdict for site in verification.sites]
