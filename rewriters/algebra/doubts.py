@@ -123,9 +123,7 @@ def _loss(term: Term, is_magnified: bool, is_lifted: bool) -> _Loss:
             is_divisor = bool(share_of(term)) and not any(inexact_sources(atom.value))
             is_unknown = (magnifies or is_divisor) and not _has_digits_near_zero(atom.value)
             found.append(_Loss.UNKNOWN if is_unknown else _Loss.KNOWN)
-        elif (lifts and _can_have_underflowed(atom)) or (
-            isinstance(atom, Plain) and rest.inverted and _subtracts_a_plateau(atom.value)
-        ):
+        elif (lifts and _can_have_underflowed(atom)) or (rest.inverted and _has_a_plateau(atom)):
             found.append(_Loss.KNOWN)
     return max(found)
 
@@ -134,6 +132,10 @@ def _can_have_underflowed(atom: Atom) -> bool:
     if isinstance(atom, Far):
         return _is_of_exponentials(atom.value.inputs[0]) and not raised_probability(atom)
     return isinstance(atom, Plain) and _is_product(atom.value)
+
+
+def _has_a_plateau(atom: Atom) -> bool:
+    return isinstance(atom, Plain) and _subtracts_a_plateau(atom.value)
 
 
 def _subtracts_a_plateau(value: Value) -> bool:

@@ -94,12 +94,12 @@ def _power_of_one_plus(term: Term) -> tuple[Term, float] | None:
 
 def stable_log(root: Value, term: Term, *, falls_back: bool = False) -> Value:
     """The term's logarithm, likewise."""
+    tests = needs_its_digits_near_zero, is_added_to_what_needs_digits
     evaluator = evaluator_for(
         root,
         term,
         has_exact_scales=needs_exact_scales(term),
-        keeps_small=_holds_a_softmax(term)
-        and (needs_its_digits_near_zero(root) or is_added_to_what_needs_digits(root)),
+        keeps_small=_holds_a_softmax(term) and any(needs(root) for needs in tests),
         falls_back=falls_back,
     )
     result = evaluator.log(term := _checked(root, term))

@@ -29,6 +29,7 @@ from onnx_stable.rewriters.half.large_results import Source, carried
 from onnx_stable.rewriters.rule import Fix, Hold, finds
 
 _NEARBY = 12
+POOLING = frozenset(["ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"])
 _POWERS = ("Pow", "Sqrt")
 _SCALING = SELECTING | CASTING | {"Abs", "Div", "Mul", "Neg"}
 _ARITHMETIC = _SCALING | {"Add", "Clip", "Max", "Min", "Pow", "Relu", "Sqrt", "Sub"}
@@ -40,10 +41,11 @@ def is_site(value: Value) -> bool:
 
 @memoized
 def sites_behind(value: Value) -> list[Value]:
-    """Those of which the value is made element by element."""
+    """Those of which the value is made, with no layer in between."""
 
     def operands(each: Value) -> list[Value]:
-        return [*filter(follows_exponential, each.inputs)] if each.op in _ARITHMETIC else []
+        is_passed = each.op in _ARITHMETIC or each.op in POOLING
+        return [*filter(follows_exponential, each.inputs)] if is_passed else []
 
     return [each for each in walk([value], operands, _NEARBY) if is_site(each)]
 

@@ -13,7 +13,7 @@ from onnx_stable._build.builder import builder_of, where
 from onnx_stable._graph.constants import is_fixed, split_constant
 from onnx_stable._graph.dtypes import is_float
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import CASTING, EXPONENTIAL, SELECTING
+from onnx_stable._graph.operators import CASTING, EXPONENTIAL, POINTWISE, SELECTING
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.doubts import doubt_in
 from onnx_stable.rewriters.algebra.evaluation import Evaluator, evaluator_for
@@ -23,14 +23,13 @@ from onnx_stable.rewriters.algebra.rounding import EPSILON, can_vanish, is_coars
 from onnx_stable.rewriters.algebra.sites import PARTIAL, stable_value
 from onnx_stable.rewriters.algebra.terms import Sum, holds_a
 from onnx_stable.rewriters.explog.differences import cancelled_log
-from onnx_stable.rewriters.explog.neighbours import is_site, sites_behind
+from onnx_stable.rewriters.explog.neighbours import POOLING, is_site, sites_behind
 from onnx_stable.rewriters.half.large_results import Source, carried
 from onnx_stable.rewriters.rule import Fix, finds
 from onnx_stable.rewriters.spellings import multiple
 
 _MAGNIFYING = ("Div", "Log", "Pow", "Reciprocal", "Sqrt")
 _OF_THE_FIRST = SELECTING | CASTING | {"Abs", "Div", "Neg", "Pow", "Relu"}
-_REDUCING = ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum")
 _UNMASKED_SIZE = 64.0  # of logarithms once their masks are off, for the rounding that they leave
 
 
@@ -64,7 +63,7 @@ def _carriers(value: Value) -> tuple[Value, ...]:
     """The operands whose smallness it keeps. In a sum of squares, one that cancels is no matter."""
     if value.op in ("Clip", "Max", "Min", "Mul") or _is_epsilon_added(value):
         return value.inputs
-    is_total = value.op in _REDUCING and not squared(value.inputs[0])
+    is_total = value.op in POOLING and not squared(value.inputs[0])
     return value.inputs[:1] if is_total or value.op in _OF_THE_FIRST else ()
 
 
@@ -91,13 +90,16 @@ def _with_its_rounding(evaluator: Evaluator, difference: Value) -> Value:
 @memoized
 def _recomputed(evaluator: Evaluator, value: Value, is_moved: bool) -> Value:
     """With its differences exact where an identity allows. The others may be moved by noise."""
-    if not is_float(value):
+    if value is value.graph.absent or not is_float(value):
         return value
     if not any(is_moved or _has_an_identity(each) for each in _differences_in(value)):
         return evaluator.factor(value)
     if not _cancels_a_site(value):
-        operands = [_recomputed(evaluator, each, is_moved) for each in value.inputs]
-        return operands[0] if value.op in CASTING else evaluator.builder.repeat(value, operands)
+        count = len(value.inputs) if value.op in POINTWISE else 1  # the rest are indices or axes
+        operands = [_recomputed(evaluator, each, is_moved) for each in value.inputs[:count]]
+        if value.op in CASTING:
+            return operands[0]
+        return evaluator.builder.repeat(value, [*operands, *value.inputs[count:]])
     if _has_an_identity(value):
         return evaluator.builder.cast(stable_value(value, read(value)), evaluator.dtype)
     return _with_its_rounding(evaluator, value)

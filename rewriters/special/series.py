@@ -6,14 +6,7 @@ import math
 from collections.abc import Callable
 
 from onnx_stable._analysis.safeguards import gives_way_near_zero
-from onnx_stable._build.builder import (
-    builder_of,
-    clip,
-    is_number,
-    log,
-    where,
-    without_subnormals,
-)
+from onnx_stable._build.builder import builder_of, clip, is_number, log, where, without_subnormals
 from onnx_stable._build.forms.elementwise import expm1, log1p, polynomial
 from onnx_stable._graph.constants import is_fixed
 from onnx_stable._graph.dtypes import FLOAT64, is_float
@@ -186,9 +179,8 @@ def _power_near_one(x: Value, n: Value) -> Value:
     """As in a Box-Cox transform."""
     naive = builder_of(x).op("Pow", x, n) - 1
     if _has_a_term(x):
-        level = without_subnormals(n) * evaluator_for(x, read(x), keeps_small=True).log_near_zero(
-            whole(x)
-        )
+        evaluator = evaluator_for(x, read(x), keeps_small=True)
+        level = without_subnormals(n) * evaluator.log_near_zero(whole(x))
         return where(is_number(level), expm1(level), naive)
     level = n * log(x)
     return where(abs(level) < 0.5, expm1(level), naive)
@@ -268,10 +260,7 @@ def log_of_cancellation(root: Value) -> Fix | None:
         is_tiny = any(follows_exponential(x) for each in parts for x in each.inputs)
         return log(argument.moved((without_subnormals(gap) if is_tiny else gap) * argument.scale))
 
-    return Fix(
-        build,
-        lambda value: value is difference or value in argument.passed or fix.inside(value),
-    )
+    return Fix(build, lambda x: x is difference or x in argument.passed or fix.inside(x))
 
 
 RULES = (log_of_cancellation, one_minus_cos, exp_remainder, compounded, exprel)

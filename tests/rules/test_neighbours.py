@@ -6,6 +6,7 @@ from harness import assert_fixed, assert_kept, assert_right_or_as_it_was, rewrit
 from sketch import (
     F16,
     F32,
+    F64,
     cdf,
     exp,
     log,
@@ -92,6 +93,11 @@ def test_it_is_mended_with_the_site(name, mode):
 
 KEPT = {
     "0 ^ 0": (lambda x, y: sigmoid(x) ** softplus(y), (-101, -19, 1), (-101, -30, 2)),
+    "a pooled exponent": (
+        lambda x, y: sigmoid(x) ** softplus(y).sum(),
+        (-101, -19, 1),
+        (-101, -30, -40),
+    ),
     "inf ^ 0": (lambda x, y: exp(x) ** log(sigmoid(y)), (97, 100, 1), (97, 40, 2)),
     "a base with no stable form": (
         lambda x, y: tanh(exp(x)) ** softplus(y),
@@ -183,6 +189,23 @@ def test_a_total_of_remainders_is_the_models_own(mode):
 def test_an_epsilon_beyond_the_rounding_keeps_the_cure(mode):
     model = sketch(lambda x, y: log(op.Relu(softplus(x) - y) + 1e-4), shape=ROW)
     assert_fixed(model, {"x": row(100, 100, 1), "y": row(200, 1, 0)}, mode)
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda d: op.Clip(d, None, 50),
+        lambda d: op.Clip(d, 1e-9),
+        lambda d: op.Slice(d, [1], [3], [1]),
+        lambda d: op.Split(d, axis=1, num_outputs=3, outputs=3)[1],
+        lambda d: d.cast(F64).max(),
+        lambda d: op.Pow(d, np.int64(3)),
+    ],
+)
+def test_a_remainder_is_followed_to_its_logarithm(between, mode):
+    model = sketch(lambda x, y: log(between(softplus(x) - y)), shape=ROW)
+    result = assert_fixed(model, {"x": row(1, 100, 90), "y": row(0.5, 60, 70)}, mode)
+    assert "partial cure" in result.sites[-1].after
 
 
 def test_the_sign_of_a_subnormal_share(mode):
