@@ -41,7 +41,7 @@ from onnx_stable.rewriters.spellings import multiple
 _MOST_VISITED, _MOST_FOLLOWED, _MOST_STEPS, _MOST_HELD = 256, 16, 4, 64
 _ORIGINS = ("Sigmoid", "Sub", "Add")
 _FOLLOWING = POINTWISE | SELECTING | REDUCING
-_FORMULA = (_FOLLOWING | {"CumSum", "MatMul"}) - EXPONENTIAL
+_FORMULA = (_FOLLOWING | {"Concat", "CumSum", "MatMul", "Pad", "Trilu"}) - EXPONENTIAL
 _MEETING = COMPARING | {"Add", "Div", "Max", "Min", "Sub"}
 
 

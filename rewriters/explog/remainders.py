@@ -9,7 +9,7 @@ import math
 
 from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.idioms import squared
-from onnx_stable._build.builder import builder_of, where
+from onnx_stable._build.builder import builder_of, where, without_subnormals
 from onnx_stable._graph.constants import is_fixed, split_constant
 from onnx_stable._graph.dtypes import is_float
 from onnx_stable._graph.memo import memoized
@@ -122,7 +122,8 @@ def _magnified_remainder(root: Value) -> Fix | None:
         if is_exact:
             return result
         held, moved = (_recomputed(evaluator, x, is_moved) for is_moved in (False, True))
-        return or_as_written(root, where(abs(moved - held) > abs(held), math.nan, result))
+        is_noise = abs(without_subnormals(moved) - held) > abs(held) * 0.5
+        return or_as_written(root, where(is_noise, math.nan, result))
 
     remark = "" if is_exact else f"{PARTIAL} its subtraction can still cancel"
     return Fix(build, lambda value: bool(_differences_in(value)), remark)

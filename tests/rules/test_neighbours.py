@@ -151,6 +151,11 @@ GUARDED = {
         (-30, -100.4, -15.4),
         (1, 14.25, -87),
     ),
+    "a floor that is subnormal": (
+        lambda x, y: log(op.Max(softplus(x) + y * 2, exp(y))),
+        (100, 100, 100),
+        (1, -100, -103),
+    ),
     "a label that is added": (
         lambda x, y: (log(sigmoid(x)) - y) / sigmoid(x),
         (-30, -30, -101),
@@ -206,6 +211,15 @@ def test_a_remainder_is_followed_to_its_logarithm(between, mode):
     model = sketch(lambda x, y: log(between(softplus(x) - y)), shape=ROW)
     result = assert_fixed(model, {"x": row(1, 100, 90), "y": row(0.5, 60, 70)}, mode)
     assert "partial cure" in result.sites[-1].after
+
+
+def test_a_formula_is_held_across_a_concat():
+    def formula(x):
+        t = op.Sin(normalised(exp(x)))
+        return log(op.Concat(t, t * 2, axis=0) * sigmoid(x).sum(None))
+
+    result = rewritten(sketch(formula, shape=ROW))
+    assert result.skipped and not result.sites
 
 
 def test_the_sign_of_a_subnormal_share(mode):
