@@ -152,7 +152,7 @@ GUARDED = {
         (1, 14.25, -87),
     ),
     "a floor that is subnormal": (
-        lambda x, y: log(op.Max(softplus(x) + y * 2, exp(y))),
+        lambda x, y: log(op.Max(softplus(x) + y * 2, exp(-op.Abs(y)))),
         (100, 100, 100),
         (1, -100, -103),
     ),
