@@ -172,13 +172,20 @@ def rounds_near_one(term: Term, *, is_magnified: bool = False) -> bool:
     atoms = [atom for atom, _ in term.factors if atom.is_exponential]
     count = len(atoms) + bool(term.exponent)
     totals = [atom for atom in atoms if isinstance(atom, Cumulative | MatMul | Reduced | Sum)]
-    inner = (each for atom in totals for term in atom.operands for each, _ in term.factors)
-    is_nested = holds_a(term, Sum) or any(each.is_exponential for each in inner)
-    is_long = totals and count >= (2 if is_nested else 3)
+    is_nested = holds_a(term, Sum) or _has_a_nested_total(term)
+    extremes = (each for atom in atoms if isinstance(atom, Extreme) for each in atom.terms)
+    is_long = bool(totals) and count >= (2 if is_nested else 3)
+    is_long |= any(map(_has_a_nested_total, extremes))
     if not (is_long or (is_magnified and _adds_up_to_one(term))):
         return False
     is_share = raised_share(term) and not (is_magnified and cancels_a_mask(term))
     return not (odds_of_share(term) or _excess_over_one(term) or is_share)
+
+
+def _has_a_nested_total(term: Term) -> bool:
+    totals = (a for a, _ in term.factors if isinstance(a, Cumulative | MatMul | Reduced | Sum))
+    inner = (each for atom in totals for operand in atom.operands for each, _ in operand.factors)
+    return any(each.is_exponential for each in inner)
 
 
 @memoized

@@ -49,6 +49,8 @@ def _is_epsilon_added(value: Value) -> bool:
 def _cancels_a_site(value: Value) -> bool:
     if value.op not in ("Add", "Sub") or _is_epsilon_added(value):
         return False
+    if value.inputs[0] is value.inputs[1]:  # whatever its rounding, nothing or twice it is left
+        return False
     builder, (a, b) = builder_of(value), map(facts, value.inputs)
     b = b.scaled(-1) if value.op == "Sub" else b
     is_signed = min(a.low, b.low) < 0 < max(a.high, b.high)

@@ -252,3 +252,10 @@ def test_a_guarded_remainder_is_called_partial():
 )
 def test_what_magnifies_nothing_is_not_touched(formula):
     assert [site.rule for site in rewritten(sketch(formula)).sites if "shared" in site.rule] == []
+
+
+def test_a_site_less_itself_needs_no_guard(mode):
+    def formula(x):
+        return op.Sqrt((site := softplus(x)) - site) + site
+
+    assert_fixed(sketch(formula, shape=ROW), {"x": row(100, 1, -3)}, mode)

@@ -271,3 +271,10 @@ class Judge:
                 has_no_digits = noise >= np.maximum(np.abs(want), float(np.finfo(new.dtype).max))
                 wrong &= ~is_right(new, want, slack=noise) & ~has_no_digits
             assert not wrong.any(), describe(np.argwhere(wrong), new, want, self.feeds)
+
+
+def test_the_logarithm_of_a_share_or_its_floor_stays_exactly_zero():
+    rng = np.random.default_rng(100348)
+    while not onnx_stable.rewrite(model := random_model(rng)[0]).sites:
+        pass
+    assert not onnx_stable.rewrite(model, verify=True).verification.model.failures
