@@ -81,17 +81,26 @@ def with_cancelled(root: Value, term: Term, result: Value, *, falls_back: bool) 
     return backed(root, term, result, is_in_doubt=is_in_doubt, is_logged=root.op in LOGARITHMS)
 
 
+def _is_magnified(logarithm: Value, term: Term) -> bool:
+    is_needed = not term.is_simple and needs_its_digits_near_zero(logarithm)
+    return is_needed and not added_to_one(logarithm, term)
+
+
+def lacks_digits_that_are_needed(logarithm: Value, term: Term) -> bool:
+    """Near 0, where the model's own value is therefore taken."""
+    return _is_magnified(logarithm, term) and rounds_near_one(term, is_magnified=True)
+
+
 def backed(
     root: Value, term: Term, result: Value, *, is_in_doubt: bool, is_logged: bool = False
 ) -> Value:
     """The result, with the model's own value behind it if the term needs that."""
-    is_magnified = is_logged and not term.is_simple and needs_its_digits_near_zero(root)
-    is_magnified = is_magnified and not added_to_one(root, term)
+    is_magnified = is_logged and _is_magnified(root, term)
     is_rough = is_logged and rounds_near_one(term, is_magnified=is_magnified)
     has_poles = divides(term) and _divides_by_a_negative(root)
     is_prudent = is_rough or has_poles or has_an_inner_pole(term)
     if is_in_doubt or (is_prudent and builder_of(root).has("Where")):
-        if is_rough and is_magnified:  # near 0, it has too few digits for what reads it
+        if is_logged and lacks_digits_that_are_needed(root, term):
             result = where(abs(result) < half_its_digits(root, 1, result.dtype), math.nan, result)
         return or_as_written(root, result, is_rough=is_rough)
     return result

@@ -18,7 +18,11 @@ from onnx_stable.rewriters.algebra.doubts import (
     unless_moved,
 )
 from onnx_stable.rewriters.algebra.evaluation import evaluator_for
-from onnx_stable.rewriters.algebra.fallbacks import backed, with_cancelled
+from onnx_stable.rewriters.algebra.fallbacks import (
+    backed,
+    lacks_digits_that_are_needed,
+    with_cancelled,
+)
 from onnx_stable.rewriters.algebra.logarithms import added_to_one
 from onnx_stable.rewriters.algebra.reach import Reach, reach, safe_exponent
 from onnx_stable.rewriters.algebra.reading import (
@@ -128,7 +132,9 @@ def _fix(root: Value, term: Term, *, is_logged: bool, sign: int = 1) -> Fix:
             return with_cancelled(root, term, result, falls_back=bool(doubt))
         return backed(root, term, result, is_in_doubt=bool(doubt), is_logged=True)
 
-    return Fix(build, is_read_through, remark=doubt and f"{PARTIAL} {doubt}")
+    is_rough = is_logged and lacks_digits_that_are_needed(root, term)
+    why = doubt or ("it has too few digits near 0 for what reads it" if is_rough else "")
+    return Fix(build, is_read_through, remark=why and f"{PARTIAL} {why}")
 
 
 def value_fix(root: Value, term: Term) -> Fix:

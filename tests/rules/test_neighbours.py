@@ -237,8 +237,9 @@ def test_a_half_precision_power_beside_a_site(mode):
     assert_kept(model, {"x": row(-25, -19, 1, dtype=F16), "y": row(-17, -18, 2, dtype=F16)}, mode)
 
 
-def test_a_guarded_remainder_is_called_partial():
-    result = rewritten(sketch(GUARDED["a log-sigmoid less a tensor"][0]))
+@pytest.mark.parametrize("name", ["a log-sigmoid less a tensor", "a sum less its peak"])
+def test_a_guarded_remainder_is_called_partial(name):
+    result = rewritten(sketch(GUARDED[name][0]))
     assert "partial cure" in result.sites[-1].after
 
 
