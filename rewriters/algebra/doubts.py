@@ -198,8 +198,9 @@ def _unless_zero(factor: Value) -> Value:
 def with_its_error(held: Value, value: Value) -> Value:
     """A plain tensor as the site holds it, moved by what the model may have lost of it."""
     form = format_of(held.dtype) or SINGLE
-    if _is_of_exponentials(value) or _subtracts_a_plateau(value):
-        is_rough = _subtracts_a_plateau(value) or any(map(is_coarse, inexact_sources(value)))
+    has_plateau = _subtracts_a_plateau(value)
+    if has_plateau or _is_of_exponentials(value):
+        is_rough = has_plateau or any(map(is_coarse, inexact_sources(value)))
         return saturated(held) + (2 * form.roundoff if is_rough else form.smallest_normal)
     if not _is_product(value):
         return held

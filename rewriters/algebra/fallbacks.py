@@ -100,7 +100,7 @@ def backed(
     has_poles = divides(term) and _divides_by_a_negative(root)
     is_prudent = is_rough or has_poles or has_an_inner_pole(term)
     if is_in_doubt or (is_prudent and builder_of(root).has("Where")):
-        if is_logged and lacks_digits_that_are_needed(root, term):
+        if is_magnified and is_rough:
             result = where(abs(result) < half_its_digits(root, 1, result.dtype), math.nan, result)
         return or_as_written(root, result, is_rough=is_rough)
     return result

@@ -65,6 +65,7 @@ def can_vanish(value: Value) -> bool:
     return facts(value).magnitude().low < EPSILON
 
 
+@memoized
 def needs_its_digits_near_zero(value: Value) -> bool:
     """Is a multiple of it under a root, a logarithm or a division, as in log(-log(p))?
 
