@@ -182,7 +182,8 @@ RANKING = frozenset(["ArgMax", "ArgMin", "Hardmax", "TopK"])
 ORDERING = COMPARING | RANKING | {"Sign"}  # their results depend only on which value is larger
 CASTING = frozenset(["Cast", "CastLike"])
 VIEWS = RESHAPING | CASTING | {"Expand", "Transpose", "Neg"}
-ARITHMETIC = frozenset(["Add", "Sub", "Sum", "Mul", "Div", "Max", "Min", "Clip"])
+ADDITIONS = ("Add", "Sub", "Sum")
+ARITHMETIC = frozenset([*ADDITIONS, "Mul", "Div", "Max", "Min", "Clip"])
 SUMS = frozenset(["ReduceSum", "ReduceMean"])
 CONTRACTIONS = frozenset(["MatMul", "Einsum", "Gemm"])
 # onnxruntime's CPU provider runs a float16 chain of these in float32, with no rounding between.

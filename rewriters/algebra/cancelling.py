@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 
-from onnx_stable._analysis.idioms import peak_axes
+from onnx_stable._analysis.idioms import peak_axes, without_moves
+from onnx_stable._build.forms.scaled import is_switch
 from onnx_stable._graph import dims
 from onnx_stable._graph.constants import is_fixed
 from onnx_stable._graph.dims import Axes
@@ -29,6 +30,7 @@ from onnx_stable.rewriters.algebra.terms import (
     MatMul,
     Moved,
     NormalGap,
+    Plain,
     Reduced,
     Softmax,
     SoftmaxRest,
@@ -40,6 +42,7 @@ from onnx_stable.rewriters.algebra.terms import (
 
 _KEEPING_SCALES = (Choice, Cumulative, Extreme, Group, Logistic, Magnitude, Moved, Reduced, Sum)
 _MOST_SOURCES = 32
+ORDINARY_CONSTANT = 4.0  # the logarithm of the largest that can stay in a mantissa
 _Sources = frozenset[tuple[Value, bool]]  # exponents, and whether each is above the line
 
 
@@ -49,7 +52,40 @@ def cancels_rounded_scales(term: Term) -> bool:
     sides = {(power > 0, bool(reach(atom.as_term()).large)) for atom, power in factors}
     if not term.exponent and sides in ({(True, False)}, {(False, False)}):
         return False
-    return count_of_roundings(term) > 1
+    return rounds_before_it_cancels(term)
+
+
+def rounds_before_it_cancels(term: Term) -> bool:
+    return count_of_roundings(term) + hides_a_weight(term) > 1
+
+
+@memoized
+def hides_a_weight(term: Term) -> bool:
+    """Does a part of it add the size of a weight to a scale, where a mask would swallow that?"""
+    total = share_of(term)
+    if isinstance(total, Reduced):  # its own weights are added once it is shifted
+        term = total.inner
+    parts = (each for atom, _ in term.factors for each in atom.operands)
+    return any(_sizes_a_weight(each) or hides_a_weight(each) for each in parts)
+
+
+def _sizes_a_weight(term: Term) -> bool:
+    """A lone one stays in the mantissa."""
+    size = abs(term.coefficient)
+    if not size or not term.is_exponential:
+        return False
+    is_lone = size == 1 and [power for _, power in term.factors] == [1]
+    return (_is_weighted(term) and not is_lone) or abs(math.log(size)) > ORDINARY_CONSTANT
+
+
+@memoized
+def _is_weighted(term: Term) -> bool:
+    return any(
+        not is_switch(atom.value)
+        if isinstance(atom, Plain)
+        else any(map(_is_weighted, atom.operands))
+        for atom, _ in term.factors
+    )
 
 
 @memoized
@@ -170,6 +206,12 @@ def _origin(value: Value) -> Value:
         computed = [each for each in value.inputs[-2:] if not is_fixed(each)]
         return _origin(computed[0]) if len(computed) == 1 else value
     return value
+
+
+@memoized
+def exponents_in(term: Term) -> set[Value]:
+    inner = (each for atom, _ in term.factors for each in atom.operands)
+    return {without_moves(value) for value, _ in term.exponent}.union(*map(exponents_in, inner))
 
 
 def _sources_by_factor(term: Term) -> list[_Sources]:

@@ -20,7 +20,7 @@ from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import MULTIPLYING, REDUCING, SELECTING, SUMS
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
-from onnx_stable.rewriters.algebra.cancelling import may_lose_digits, share_of
+from onnx_stable.rewriters.algebra.cancelling import divides, may_lose_digits, share_of
 from onnx_stable.rewriters.algebra.identities import summands
 from onnx_stable.rewriters.algebra.masking import passes_over_a_guard
 from onnx_stable.rewriters.algebra.reach import reach
@@ -31,7 +31,13 @@ from onnx_stable.rewriters.algebra.reading import (
     raised_probability,
     read,
 )
-from onnx_stable.rewriters.algebra.rounding import KEEPING_ERROR, inexact_sources, is_coarse
+from onnx_stable.rewriters.algebra.rounding import (
+    KEEPING_ERROR,
+    can_cancel,
+    inexact_sources,
+    is_coarse,
+    least_size,
+)
 from onnx_stable.rewriters.algebra.terms import (
     Atom,
     Choice,
@@ -148,6 +154,12 @@ def _subtracts_a_plateau(value: Value) -> bool:
     return any(each.op in ("Erf", "Tanh") for each in parts)
 
 
+def _subtracts_logarithms(value: Value) -> bool:
+    return (
+        can_cancel(value) and all(map(least_size, value.inputs)) and not as_log_of_increment(value)
+    )
+
+
 def _has_digits_near_zero(value: Value) -> bool:
     """As the logarithm of a probability has, once it is mended, until it underflows."""
     term = None if value.dtype in HALVES else log_argument(without_moves(value))
@@ -155,13 +167,14 @@ def _has_digits_near_zero(value: Value) -> bool:
 
 
 def _without_weights(term: Term) -> Term:
-    """Its choices, and its plain factors that are made of exponentials, however it was moved."""
+    """Its choices, its divisors and its plain factors that are made of exponentials."""
     while isinstance(term.sole, Moved) and len(term.sole.terms) == 1:
         term = term.sole.terms[0]
     found = (
         (atom, power)
         for atom, power in term.factors
         if isinstance(atom, Choice | Extreme)
+        or divides(atom.as_term(power))
         or (isinstance(atom, Plain) and _is_of_exponentials(atom.value))
     )
     return Term(term.graph, factors=tuple(found))
@@ -201,12 +214,13 @@ def with_its_error(held: Value, value: Value) -> Value:
     has_plateau = _subtracts_a_plateau(value)
     if has_plateau or _is_of_exponentials(value):
         is_rough = has_plateau or any(map(is_coarse, inexact_sources(value)))
-        return saturated(held) + (2 * form.roundoff if is_rough else form.smallest_normal)
+        is_rough |= _subtracts_logarithms(value)
+        return held + (2 * form.roundoff if is_rough else form.smallest_normal)
     if not _is_product(value):
         return held
     # With a factor of 0, the product has lost nothing.
     present = builder_of(held).cast(widened(value, _is_product, _unless_zero), held.dtype)
-    return saturated(held) + minimum(abs(present), 1) * form.smallest_normal
+    return held + minimum(abs(present), 1) * form.smallest_normal
 
 
 def unless_moved(result: Value, noisy: Value, *, is_log: bool) -> Value:

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from onnx_stable._analysis.facts import facts
 from onnx_stable._build.builder import Builder, builder_of, clip, saturated, where
 from onnx_stable._build.forms import elementwise, exponents, gaussian, reductions, scaled
 from onnx_stable._build.forms.products import log_matmul_exp_grad
@@ -15,7 +16,7 @@ from onnx_stable._build.forms.scaled import Scaled
 from onnx_stable._build.retyping import unrounded
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import FLOAT16, FLOAT64, HALVES
-from onnx_stable._graph.formats import smallest_normal
+from onnx_stable._graph.formats import largest, smallest_normal
 from onnx_stable._graph.memo import Memo, memoized
 from onnx_stable._graph.operators import SELECTING
 from onnx_stable._graph.values import Value
@@ -85,6 +86,9 @@ class Evaluator:
     def factor(self, value: Value) -> Value:
         """Unlike an exponent, a factor can matter though it is too large or small for float16."""
         held = self.lift(value, is_unrounded=True)
+        if self.falls_back and facts(value).size > (most := math.sqrt(largest(self.dtype))):
+            # It may have overflowed, and beside a vast exponent its size would be rounded away.
+            held = where(abs(held) > most, math.nan, held)
         return with_its_error(held, value) if self.is_noisy else held
 
     def constant(self, number: float) -> Value:
@@ -104,7 +108,8 @@ class Evaluator:
         return total or self.constant(0)
 
     def logits(self, softmax: Softmax) -> Value:
-        if mask_in(softmax.weights).is_rounded and softmax.axes.onward_from is None:
+        mask = mask_in(softmax.weights)
+        if (mask.is_rounded or mask.is_logged) and softmax.axes.onward_from is None:
             was_nan = is_nan_if_all_masked(softmax)
             return self.exponent(below_peak(self, softmax.weights, softmax.axes, was_nan))
         addends = self.addends(softmax.weights)

@@ -11,7 +11,7 @@ from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import FLOAT16
 from onnx_stable._graph.formats import SINGLE, format_of, largest, smallest_normal
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import CHAINED, EXPONENTIAL, POINTWISE, REDUCING
+from onnx_stable._graph.operators import ADDITIONS, CHAINED, EXPONENTIAL, POINTWISE, REDUCING
 from onnx_stable._graph.shapes import shape_of
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
@@ -47,18 +47,21 @@ def _values_in(term: Term, is_whole: bool = False) -> frozenset[Value]:
 
 
 def _cancelled(root: Value, term: Term, is_passed: Callable[[Value], bool]) -> list[Value]:
-    """The exponents behind these operators that the term no longer holds."""
+    """The exponents and addends behind these operators that the term no longer holds."""
 
     def behind(value: Value) -> list[Value]:
         is_inner = value.op not in EXPONENTIAL and value not in held and is_passed(value)
-        return [*filter(is_read_through, value.inputs)] if is_inner else []
+        return [*filter(follows_exponential, value.inputs)] if is_inner else []
 
     if holds_a(term, NormalRatio) or (root.inputs[0].op in EXPONENTIAL and len(root.inputs) == 1):
         return []  # most sites, told at a glance
     kept = _values_in(term, is_passed is _is_in_place)
     held = {*walk(kept, lambda value: () if value.scope else value.inputs)}
-    sources = [each for each in walk([root], behind, _MOST_VISITED) if each.op in EXPONENTIAL]
-    read_from = {x for each in sources for x in _values_in(read(each))} - held
+    parts = walk([root], behind, _MOST_VISITED)
+    sources = [each for each in parts if each.op in EXPONENTIAL]
+    totals = (each for each in parts if each.op in ADDITIONS and behind(each))
+    addends = [x for each in totals for x in each.inputs if not follows_exponential(x)]
+    read_from = {x for each in (*sources, *addends) for x in _values_in(read(each))} - held
     gone = {x.inputs[0] if x in sources else x for x in read_from} - held  # as of Erf and Tanh
     # A Softmax spreads a NaN along its row, so it stands in for its logits.
     shares = {each.inputs[0]: each for each in sources if each.op == "Softmax"}

@@ -34,6 +34,7 @@ from onnx_stable.rewriters.algebra.terms import (
     Softplus,
     Sum,
     Term,
+    exp_of,
     is_nonnegative,
     power_of_e,
     shape,
@@ -63,6 +64,10 @@ def add(terms: Sequence[Term]) -> Term:
         return named
     if len(collected) > 2 and (paired := _with_complement(collected)):
         return paired
+    if all(t.is_nonnegative for t in collected) and (shared := common_factor(collected)).factors:
+        rests = [each / shared for each in collected]
+        if any(each.is_exponential for each in rests):
+            return shared * add(rests)
     common = collected[0].coefficient
     if any(term.coefficient != common for term in collected):
         # k a - k b shares the rounding of a - b, which may cancel against it.
@@ -70,6 +75,20 @@ def add(terms: Sequence[Term]) -> Term:
         common = -1.0 if all(term.coefficient < 0 for term in collected) else size
     parts = (term.with_coefficient(term.coefficient / common) for term in collected)
     return Sum.term(graph, tuple(sorted(parts, key=_order))) * common
+
+
+def common_factor(terms: Sequence[Term]) -> Term:
+    """The positive exponentials that all of them hold."""
+    first, *others = terms
+    factors = tuple(
+        (atom, power)
+        for atom, power in first.factors
+        if atom.is_exponential
+        and is_nonnegative(atom)
+        and all(each.power_of(atom) == power for each in others)
+    )
+    exponent = tuple(part for part in first.exponent if all(part in t.exponent for t in others))
+    return Term(first.graph, 1.0, factors, exponent)
 
 
 def _order(term: Term) -> list[tuple[int, float]]:
@@ -141,8 +160,8 @@ def _named_pair(a: Term, b: Term) -> Term | None:
 def _mirrored_softplus(a: Term, b: Term) -> Term | None:
     """softplus(x) - x = softplus(-x)"""
     if isinstance(a.sole, Softplus) and isinstance(b.sole, Plain):
-        odds = a.sole.odds
-        if odds == power_of_e(b.sole.value) ** (-b.coefficient / a.coefficient):
+        odds, x = a.sole.odds, exp_of(b.sole.value)
+        if odds == x ** (-b.coefficient / a.coefficient):
             return Softplus.term(a.graph, odds**-1) * a.coefficient
     return None
 

@@ -30,7 +30,7 @@ from onnx_stable.rewriters.algebra.cancelling import (
     raised_share,
     share_of,
 )
-from onnx_stable.rewriters.algebra.identities import as_power_of_cosh
+from onnx_stable.rewriters.algebra.identities import as_power_of_cosh, common_factor
 from onnx_stable.rewriters.algebra.masking import cancels_a_mask, may_cancel_in
 from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.reading import read
@@ -230,18 +230,7 @@ def _log_of_power(evaluator: Evaluator, term: Term) -> Value | None:
 
 def _factored(total: Sum) -> Term:
     """p (a - b) for p a - p b, or a tiny p would round the scales of a and b away."""
-    first, *others = total.terms
-    common = Term(
-        total.graph,
-        factors=tuple(
-            (atom, power)
-            for atom, power in first.factors
-            if atom.is_exponential
-            and is_nonnegative(atom)
-            and all(each.power_of(atom) == power for each in others)
-        ),
-        exponent=tuple(part for part in first.exponent if all(part in t.exponent for t in others)),
-    )
+    common = common_factor(total.terms)
     return common * Sum.term(total.graph, tuple(each / common for each in total.terms))
 
 

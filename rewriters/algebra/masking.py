@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx_stable._analysis.facts import scanned
-from onnx_stable._analysis.idioms import peak_axes
+from onnx_stable._analysis.idioms import peak_axes, squared
 from onnx_stable._graph import ports
 from onnx_stable._graph.constants import is_fixed, stored, uniform
 from onnx_stable._graph.dtypes import is_float
@@ -20,8 +20,10 @@ from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra import terms
 from onnx_stable.rewriters.algebra.cancelling import (
     cancels_rounded_scales,
-    count_of_roundings,
+    hides_a_weight,
     opposes_its_operands,
+    rounds_before_it_cancels,
+    share_of,
 )
 from onnx_stable.rewriters.algebra.reading import (
     LOGARITHMS,
@@ -82,7 +84,7 @@ class Mask(NamedTuple):
         return self._replace(sums=self.sums + 1) if is_kept else Mask()
 
 
-_NEGATIVE, _BOTH = frozenset([-1]), frozenset([-1, 1])
+_NEGATIVE, _POSITIVE, _BOTH = frozenset([-1]), frozenset([1]), frozenset([-1, 1])
 
 
 def _either(masks: Iterable[Mask]) -> Mask:
@@ -124,6 +126,8 @@ def mask_of(value: Value) -> Mask:
         return Mask()
     if op in _KEEPING:
         return _either(masks_of_operands(value))
+    if (base := squared(value)) and (mask := mask_of(base)).is_logged:
+        return mask._replace(signs=_POSITIVE)
     if op in ("Mul", "Div", "MatMul"):
         pairs = [value.inputs] if op == "Div" else [value.inputs, value.inputs[::-1]]
         return _either(_of_multiple(op, *pair) for pair in pairs)
@@ -136,8 +140,9 @@ def mask_of(value: Value) -> Mask:
     term = log_argument(value)
     if term is None or not (mask := mask_in(term)):
         return Mask()
-    if isinstance(term.sole, terms.Logistic) and not (mask.is_likely or mask.sums):
-        return mask  # log(sigmoid(mask)) is the mask itself
+    is_bare = not (mask.is_likely or mask.sums)
+    if is_bare and isinstance(p := term.sole, terms.Logistic) and -1 not in mask_in(p.odds).signs:
+        return mask  # of 1 - sigmoid(x), which a masked x only brings to 1
     return mask._replace(is_logged=True).added_to()
 
 
@@ -214,7 +219,9 @@ def cancels_a_mask(term: Term) -> bool:
     mask = mask_in(term)
     if mask.is_rounded or mask.is_logged or mask.origin is Origin.MIXED:
         return True
-    return count_of_roundings(term) > 1 and (mask.is_likely or _is_separable(term))
+    if share_of(term) and hides_a_weight(term):  # its one shift has no other guard
+        return True
+    return rounds_before_it_cancels(term) and (mask.is_likely or _is_separable(term))
 
 
 @memoized

@@ -59,6 +59,7 @@ from onnx_stable.rewriters.algebra.terms import (
     Softplus,
     Sum,
     Term,
+    exp_of,
     exponential,
     plain,
     power_of_e,
@@ -179,18 +180,6 @@ def _shape_sources(term: Term) -> list[Value]:
 
 def whole(value: Value) -> Term:
     return filled(read(value), value)
-
-
-def exp_of(x: Value) -> Term:
-    """exp(x), with x's sign and constant factor drawn out so that exp(-2x) meets exp(2x)."""
-    weight = 1.0
-    if x.op == "Neg":
-        weight, x = -1.0, x.inputs[0]
-    if x.op == "Mul" and (split := split_constant(x)) and 0 < abs(split[0]) < math.inf:
-        weight, x = weight * split[0], split[1]
-    if x.op == "Neg":
-        weight, x = -weight, x.inputs[0]
-    return exponential(x.graph, ((x, weight),))
 
 
 def log_argument(root: Value) -> Term | None:
@@ -468,6 +457,8 @@ def _limited(op: str, term: Term, limit: Value | float) -> Term:
         return Extreme.term(builder.graph, op, (term, Term(builder.graph, limit)))
     if read(limit).is_nonnegative:
         return Extreme.term(builder.graph, op, (term, read(limit)))
+    if (-read(limit)).is_nonnegative:
+        return term if op == "Max" else read(limit)
     signed = builder.widened(limit)
     positive = Extreme.term(builder.graph, op, (term, plain(builder.op("Relu", signed))))
     return (

@@ -10,6 +10,7 @@ from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dtypes import HALVES
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import (
+    ADDITIONS,
     BROADCASTING,
     CASTING,
     COMPARING,
@@ -24,7 +25,12 @@ from onnx_stable._graph.operators import (
 from onnx_stable._graph.values import Node, Value
 from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.reach import Degree, reach
-from onnx_stable.rewriters.algebra.reading import follows_exponential, log_argument, read
+from onnx_stable.rewriters.algebra.reading import (
+    LOGARITHMS,
+    follows_exponential,
+    log_argument,
+    read,
+)
 from onnx_stable.rewriters.algebra.terms import (
     Atom,
     Difference,
@@ -55,10 +61,27 @@ def is_coarse(value: Value) -> bool:
     return any(map(is_coarse, value.inputs))
 
 
+def least_size(operand: Value) -> float:
+    """Near 0, a runtime's sigmoid and most logarithms are right only to a rounding of 1."""
+    scale, core, *_ = multiple(operand)
+    is_logarithm = core.op in (*LOGARITHMS, "LogSoftmax") and not read(core).is_exponential
+    return abs(scale) if is_logarithm or is_coarse(core) else 0.0
+
+
+def can_cancel(total: Value) -> bool:
+    """Is it a sum of which only the rounding of its addends may be left?"""
+    if total.op not in ADDITIONS or len({*total.inputs}) < 2:  # of x and x, nothing or twice it is
+        return False
+    ranges = [facts(each) for each in total.inputs]
+    ranges[1] = ranges[1].scaled(-1 if total.op == "Sub" else 1)
+    is_signed = min(each.low for each in ranges) < 0 < max(each.high for each in ranges)
+    return is_signed or any(map(least_size, total.inputs))
+
+
 def magnifies(node: Node, x: Value) -> bool:
     is_root = node.op == "Pow" and (uniform(node.inputs[1]) or 0) < 1
     is_divisor = node.op == "Div" and node.inputs[1] is x
-    return is_root or is_divisor or node.op in ("Log", "Reciprocal", "Sqrt")
+    return is_root or is_divisor or node.op in ("Log", "Reciprocal", "ReduceLogSum", "Sqrt")
 
 
 def can_vanish(value: Value) -> bool:

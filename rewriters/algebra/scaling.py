@@ -38,6 +38,7 @@ from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.ports import state_sources
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import (
+    ORDINARY_CONSTANT,
     cancels_rounded_scales,
     divides,
     subtracts,
@@ -81,7 +82,6 @@ if TYPE_CHECKING:
     from onnx_stable.rewriters.algebra.evaluation import Evaluator
 
 _MOST_TAME_FACTORS, _MOST_RAISED = 3, 8
-ORDINARY_CONSTANT = 4.0  # the logarithm of the largest that can stay in a mantissa
 
 
 @memoized
@@ -90,8 +90,10 @@ def scaled_term(evaluator: Evaluator, term: Term, normalised: Axes | None = None
     term, sizes = split_extent(term)
     if cancels_a_mask(term):
         apart = unmasked(evaluator, term)
-        rest = scaled_term(evaluator, apart.rest)
-        return replace(rest, scale=expanded(rest.scale_or_zero() + apart.offset(evaluator), sizes))
+        rest, masks = scaled_term(evaluator, apart.rest), apart.offset(evaluator)
+        whole = replace(rest, scale=rest.scale_or_zero() + masks)
+        whole = scaled.times_exp(rest, masks) if evaluator.has_exact_scales else whole
+        return replace(whole, scale=expanded(whole.scale_or_zero(), sizes))
     term = with_its_part_whole(term)
     coefficient, offset = term.coefficient, 0
     if coefficient and abs(math.log(abs(coefficient))) > ORDINARY_CONSTANT:

@@ -10,7 +10,12 @@ from onnx_stable._build.forms.elementwise import log1p_near_zero
 from onnx_stable._graph.memo import Unsupported, memoized
 from onnx_stable._graph.operators import EXPONENTIAL
 from onnx_stable._graph.values import Value
-from onnx_stable.rewriters.algebra.cancelling import needs_exact_scales
+from onnx_stable.rewriters.algebra.cancelling import (
+    divides_by_its_own_part,
+    has_an_inner_pole,
+    needs_exact_scales,
+    raised_share,
+)
 from onnx_stable.rewriters.algebra.doubts import (
     UNKNOWN_ERROR,
     doubt_in,
@@ -79,8 +84,9 @@ def stable_value(root: Value, term: Term, *, falls_back: bool = False) -> Value:
         keeps_small=is_magnified(root),
         falls_back=falls_back,
     )
+    is_in_doubt = falls_back and doubt_in(term, False)
     result = evaluator.value(term := _checked(root, term))
-    if not falls_back:
+    if not is_in_doubt:
         return result
     return unless_moved(result, replace(evaluator, is_noisy=True).value(term), is_log=False)
 
@@ -106,23 +112,32 @@ def stable_log(root: Value, term: Term, *, falls_back: bool = False) -> Value:
         keeps_small=_holds_a_softmax(term) and any(needs(root) for needs in tests),
         falls_back=falls_back,
     )
+    is_in_doubt = falls_back and doubt_in(term, True)
     result = evaluator.log(term := _checked(root, term))
     if not term.factors and needs_its_digits_near_zero(root):
         result = 0 - (-result)  # log(exp(-0)) is 0, which decides the sign of a pole
-    if not falls_back and (small := added_to_one(root, term)):
+    if not is_in_doubt and (small := added_to_one(root, term)):
         return log1p_near_zero(evaluator.value(small), result)
-    noisy = replace(evaluator, is_noisy=True).log(term) if falls_back else None
+    noisy = replace(evaluator, is_noisy=True).log(term) if is_in_doubt else None
     if found := _power_of_one_plus(term):
         small, power = found
         result = log1p_near_zero(evaluator.value(small), result * (1 / power)) * power
     return unless_moved(result, noisy, is_log=True) if noisy else result
 
 
+def _divides_by_what_cancels(term: Term) -> bool:
+    """As p @ (w / p).T does. For its inner pole, the site has the model's own value beside it."""
+    is_share = term.is_simple or raised_share(term)
+    cancels = not is_share and divides_by_its_own_part(term)
+    return cancels and has_an_inner_pole(term) and builder_of(term).has("Where")
+
+
 def _fix(root: Value, term: Term, *, is_logged: bool, sign: int = 1) -> Fix:
     doubt = doubt_in(term, is_logged)
 
     def build() -> Value:
-        result = (stable_log if is_logged else stable_value)(root, term, falls_back=bool(doubt))
+        falls_back = bool(doubt) or _divides_by_what_cancels(term)
+        result = (stable_log if is_logged else stable_value)(root, term, falls_back=falls_back)
         if magnifies_an_unknown_error(term, is_logged):
             raise Unsupported(f"it takes {UNKNOWN_ERROR}")
         result *= sign

@@ -15,6 +15,7 @@ from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.recurrences import stays_nonnegative
 from onnx_stable._build.builder import builder_of
 from onnx_stable._graph import dims
+from onnx_stable._graph.constants import split_constant
 from onnx_stable._graph.dims import Axes, Shape
 from onnx_stable._graph.dtypes import FLOAT64
 from onnx_stable._graph.memo import Memo, Unsupported, memoized
@@ -154,6 +155,18 @@ def exponential(graph: Context, exponent: Exponent) -> Term:
 
 def power_of_e(x: Value) -> Term:
     return Term(x.graph, exponent=((x, 1.0),))
+
+
+def exp_of(x: Value) -> Term:
+    """exp(x), with x's sign and constant factor drawn out so that exp(-2x) meets exp(2x)."""
+    weight = 1.0
+    if x.op == "Neg":
+        weight, x = -1.0, x.inputs[0]
+    if x.op == "Mul" and (split := split_constant(x)) and 0 < abs(split[0]) < math.inf:
+        weight, x = weight * split[0], split[1]
+    if x.op == "Neg":
+        weight, x = -weight, x.inputs[0]
+    return exponential(x.graph, ((x, weight),))
 
 
 class Atom:

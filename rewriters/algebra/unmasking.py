@@ -192,9 +192,7 @@ def _of_operands(evaluator: Evaluator, value: Value) -> Unmasked:
     # What the model itself cancels, however badly, was finite and has to stay so.
     if parts and not parts.is_rounded:
         rest, sizes = parts.rest, [each * weight for each, weight in parts.masks]
-        if len(sizes) == 2 and all(
-            mask_of(each).origin is Origin.CONSTANT for each in value.inputs
-        ):
+        if len(sizes) == 2:
             lost = rounding_of_sum(*sizes) * _UNIT  # as of -1e4 beside -1e9
             rest = power_of_e(evaluator.exponent(rest) + lost)
         return Unmasked(rest, ((parts.total(evaluator, is_guarded=False), 1),))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 
 from onnx_stable._analysis.idioms import as_log_of_increment, without_casts
-from onnx_stable._analysis.safeguards import readers_of
+from onnx_stable._analysis.safeguards import readers_of, results_of
 from onnx_stable._build.builder import builder_of, clip, where
 from onnx_stable._build.forms.elementwise import log1p
 from onnx_stable._build.forms.scaled import without_rounding_of_one
@@ -13,22 +13,25 @@ from onnx_stable._graph import ports
 from onnx_stable._graph.dtypes import FLOAT16, is_float
 from onnx_stable._graph.formats import largest
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import COMPARING, EXPONENTIAL, NORMS, PRODUCTS
+from onnx_stable._graph.operators import COMPARING, EXPONENTIAL, NORMS, PRODUCTS, SELECTING
 from onnx_stable._graph.shapes import softmax_axes
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import downstream, upstream, walk
-from onnx_stable.rewriters.algebra.cancelling import has_an_inner_pole
+from onnx_stable.rewriters.algebra.cancelling import exponents_in, has_an_inner_pole
 from onnx_stable.rewriters.algebra.doubts import doubt_in
 from onnx_stable.rewriters.algebra.evaluation import evaluator_for
 from onnx_stable.rewriters.algebra.fallbacks import or_as_written
 from onnx_stable.rewriters.algebra.masking import (
     are_opposed,
     follows_logarithm,
+    mask_in,
     mask_of,
     masks_of_operands,
 )
+from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.reading import (
     LOGARITHMS,
+    follows_exponential,
     is_mirrored,
     is_read_through,
     log_argument,
@@ -40,7 +43,14 @@ from onnx_stable.rewriters.algebra.rounding import (
     is_magnified,
 )
 from onnx_stable.rewriters.algebra.sites import stable_value
-from onnx_stable.rewriters.algebra.terms import Choice, Extreme, plain, power_of_e
+from onnx_stable.rewriters.algebra.terms import (
+    Choice,
+    Extreme,
+    Logistic,
+    Softmax,
+    plain,
+    power_of_e,
+)
 from onnx_stable.rewriters.algebra.unmasking import below_peak, unmasked_value
 from onnx_stable.rewriters.half.large_results import Source, carried
 from onnx_stable.rewriters.rule import Fix, Hold, finds
@@ -49,7 +59,8 @@ from onnx_stable.rewriters.spellings import multiple
 _NORMALISING = ("LogSoftmax", "Softmax")
 _SUMMING = ("CumSum", "MatMul", "ReduceMean", "ReduceSum")
 CANCELLING = ("Add", "Sub", "Sum", *_NORMALISING, *_SUMMING)
-_MOST_HELD = 64
+_FACTORS = SELECTING | {"Abs", "Div", "MatMul", "Mul", "Neg", "Pow"}
+_MOST_HELD, _NEARBY = 64, 12
 
 
 @memoized
@@ -66,10 +77,13 @@ def _masked_log_in(value: Value) -> Value | None:
 @memoized
 def cancelled_log(root: Value) -> Value | None:
     """Such a site, if the root cancels its mask. Fixed alone, it would round the rest away."""
-    if not any(map(follows_logarithm, root.inputs)):
+    if not any(map(follows_logarithm, root.inputs)) or all(map(_is_its_own_mask, root.inputs)):
         return None
     if root.op in _NORMALISING:
-        return (_masked_log_in if root.inputs[0].op == "Log" else _likely_log_in)(root.inputs[0])
+        found = _masked_log_in(x := root.inputs[0])
+        term = found and log_argument(found)
+        is_never_all = term and isinstance(term.sole, Softmax) and x.op != "Log"
+        return _likely_log_in(x) if is_never_all else found
     if root.op in _SUMMING:
         return _likely_log_in(root) if len(mask_of(root).signs) > 1 else None
     if len(root.inputs) == 2 and not (mask_of(root.inputs[1]) and mask_of(root.inputs[0])):
@@ -80,8 +94,18 @@ def cancelled_log(root: Value) -> Value | None:
         or as_log_of_increment(root)
     ):
         return None
-    are_logs = all(each.op in LOGARITHMS or mask_of(each).sums for each in root.inputs)
-    return _masked_log_in(root) if are_logs else _likely_log_in(root)
+    found = _masked_log_in(root)
+    own = exponents_in(term) if found and (term := log_argument(found)) else set()
+    is_same_mask = all(mask_of(x).sums or x.op in LOGARITHMS or x in own for x in root.inputs)
+    return found if is_same_mask else _likely_log_in(root)
+
+
+def _is_its_own_mask(value: Value) -> bool:
+    """log(sigmoid(mask)) is the mask, with nothing rounded away."""
+    term = log_argument(value)
+    if term is None or term.coefficient != 1 or not isinstance(term.sole, Logistic):
+        return False
+    return not (mask_in(term).is_likely or mask_in(term).sums)
 
 
 def _likely_log_in(value: Value) -> Value | None:
@@ -125,11 +149,25 @@ def without_rounded_masks(root: Value) -> Fix:
     return Fix(build, lambda value: bool(_masked_log_in(value)) or is_read_through(value))
 
 
+def _is_beside_a_site(difference: Value) -> bool:
+    """One that would round its two logarithms anew, or take the logarithm of their rounding."""
+    parts = (x for each in difference.inputs for x in walk([each], _formula_behind, _NEARBY))
+    logged = (read(x) for x in results_of(difference, _FACTORS, _NEARBY) if _is_logged(x))
+    return any(map(builder_of(difference).is_site, parts)) or any(reach(x).worst for x in logged)
+
+
+def _formula_behind(value: Value) -> list[Value]:
+    return [*filter(follows_exponential, value.inputs)]
+
+
+def _is_logged(value: Value) -> bool:
+    return any(node.op in LOGARITHMS for node in value.readers)
+
+
 @finds("Sub", if_model_has=["Log"])
 def log_of_increment(root: Value) -> Fix | None:
-    """The two logarithms round alike, until one of them is fixed or each in its own way."""
     builder = builder_of(root)
-    if not (found := as_log_of_increment(root)) or not any(map(builder.is_site, root.inputs)):
+    if not (found := as_log_of_increment(root)) or not _is_beside_a_site(root):
         return None
     part, increment, sign = found
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from onnx_stable._analysis.idioms import as_log_of_increment, without_casts, without_moves
+from onnx_stable._analysis.idioms import as_log_of_increment, without_casts
 from onnx_stable._build.builder import builder_of
 from onnx_stable._graph import dims
 from onnx_stable._graph.constants import uniform
@@ -16,13 +16,12 @@ from onnx_stable._graph.operators import CASTING, EXPONENTIAL, RESHAPING
 from onnx_stable._graph.shapes import shape_of
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra import terms
-from onnx_stable.rewriters.algebra.cancelling import share_of
+from onnx_stable.rewriters.algebra.cancelling import exponents_in, share_of
 from onnx_stable.rewriters.algebra.identities import as_power_of_cosh, simplify
 from onnx_stable.rewriters.algebra.logarithms import odds_of_share
 from onnx_stable.rewriters.algebra.moves import AsIn
 from onnx_stable.rewriters.algebra.reading import (
     LOGARITHMS,
-    exp_of,
     follows_exponential,
     is_read_through,
     log_argument,
@@ -32,7 +31,7 @@ from onnx_stable.rewriters.algebra.reshaping import through_unit_axes
 from onnx_stable.rewriters.algebra.rounding import is_coarse
 from onnx_stable.rewriters.algebra.scaling import split_extent
 from onnx_stable.rewriters.algebra.sites import GROWING, log_fix, reach_at
-from onnx_stable.rewriters.algebra.terms import GAUSSIAN, Term, holds_a, power_of_e
+from onnx_stable.rewriters.algebra.terms import GAUSSIAN, Term, exp_of, holds_a, power_of_e
 from onnx_stable.rewriters.explog.barriers import barrier_after
 from onnx_stable.rewriters.explog.differences import (
     CANCELLING,
@@ -117,7 +116,7 @@ def _logged(value: Value) -> Term | None:
 
 def _has_a_total(term: Term) -> bool:
     return any(
-        isinstance(atom, terms.Reduced | terms.MatMul)
+        isinstance(atom, terms.Cumulative | terms.MatMul | terms.Reduced)
         or (isinstance(atom, terms.Sum | terms.Moved) and _is_total_of(atom))
         for atom, _ in term.factors
     )
@@ -137,6 +136,8 @@ def _log_of_normaliser(root: Value) -> _Site | None:
         if subtracted.op != "Neg":
             return None
         subtracted = subtracted.inputs[0]
+    if y is subtracted:  # as a quotient, it would be 0 even for a NaN
+        return None
     for other, logarithm, sign in ((y, subtracted, 1), (subtracted, y, -1)):
         total = _logged(logarithm)
         if total is None or uniform(other) is not None:
@@ -209,6 +210,10 @@ def _cancelled_log(root: Value) -> _Site | None:
     return _site_at(logarithm)
 
 
+def is_site_for_its_masks(root: Value) -> bool:
+    return bool(_cancelled_log(root))
+
+
 def _is_site_around_log(root: Value) -> bool:
     return any(each.op in _LEADING_TO_LOG for each in root.inputs) and bool(_site_at(root))
 
@@ -254,16 +259,10 @@ def _is_sigmoid(site: _Site, *, subtracted: bool) -> bool:
     return is_logistic and _subtracts_a_sigmoid(site.root) == subtracted
 
 
-@memoized
-def _exponents_in(term: Term) -> set[Value]:
-    inner = (each for atom, _ in term.factors for each in atom.operands)
-    return {without_moves(value) for value, _ in term.exponent}.union(*map(_exponents_in, inner))
-
-
 def _is_softmax(site: _Site) -> bool:
     """Also some of a sum's terms over the whole of it."""
     if site.total and not site.term.sole and _is_total(site):
-        return bool(_exponents_in(site.total) & _exponents_in(site.term * site.total))
+        return bool(exponents_in(site.total) & exponents_in(site.term * site.total))
     return isinstance(site.core.sole, terms.Softmax)
 
 

@@ -32,7 +32,7 @@ _NEARBY = 12
 POOLING = frozenset(["ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"])
 _POWERS = ("Pow", "Sqrt")
 _SCALING = SELECTING | CASTING | {"Abs", "Div", "Mul", "Neg"}
-_ARITHMETIC = _SCALING | {"Add", "Clip", "Max", "Min", "Pow", "Relu", "Sqrt", "Sub"}
+_ARITHMETIC = _SCALING | {"Add", "Clip", "Max", "Min", "Pow", "Relu", "Sqrt", "Sub", "Sum"}
 
 
 def is_site(value: Value) -> bool:
@@ -60,10 +60,10 @@ def is_magnified_with_a_site(p: Value) -> bool:
     def magnifies_it(product: Value) -> bool:
         if product.op == "Div" and can_vanish(divisor := product.inputs[1]):
             return bool(sites_behind(divisor))
-        is_joined = product.op in ("Min", "Mul") and any(map(sites_behind, product.inputs))
+        is_joined = product.op in ("Max", "Min", "Mul") and any(map(sites_behind, product.inputs))
         return is_joined and needs_its_digits_near_zero(product)
 
-    found = results_of(p, _SCALING | {"Min"}, _NEARBY)
+    found = results_of(p, _SCALING | {"Max", "Min"}, _NEARBY)
     return any(magnifies_it(each) for each in found if not is_site(each))
 
 

@@ -13,7 +13,12 @@ from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import CASTING, EXPONENTIAL, MULTIPLYING, SELECTING
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra import gradients, terms
-from onnx_stable.rewriters.algebra.cancelling import divides_by_its_own_part, share_of
+from onnx_stable.rewriters.algebra.cancelling import (
+    divides_by_its_own_part,
+    exponents_in,
+    may_lose_digits,
+    share_of,
+)
 from onnx_stable.rewriters.algebra.identities import summands
 from onnx_stable.rewriters.algebra.reach import Degree, Reach, is_activation, reach, safe_exponent
 from onnx_stable.rewriters.algebra.reading import follows_exponential, read
@@ -62,7 +67,15 @@ def _huge_meets_tiny(root: Value) -> bool:
         is_bare |= _undoes_a_decay(term)
         if root.op == "Div" or a.inverted or b.inverted or is_bare or not reach(term).large:
             return True
-    return _completes_sigmoid_gradient(root)
+    return _is_a_weighted_average(root) or _completes_sigmoid_gradient(root)
+
+
+def _is_a_weighted_average(root: Value) -> bool:
+    """sum(p * y^2) / sum(p), whose numerator passes for an activation but vanishes with p."""
+    above, below = map(read, root.inputs)
+    if root.op != "Div" or not reach(above).small or reach(below).small is not Degree.BADLY:
+        return False
+    return bool(exponents_in(above) & exponents_in(below)) and not may_lose_digits(above, True)
 
 
 def _undoes_a_decay(term: Term) -> bool:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 
-from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.idioms import squared
 from onnx_stable._build.builder import builder_of, where, without_subnormals
 from onnx_stable._graph.constants import is_fixed, split_constant
@@ -19,25 +18,23 @@ from onnx_stable.rewriters.algebra.doubts import doubt_in
 from onnx_stable.rewriters.algebra.evaluation import Evaluator, evaluator_for
 from onnx_stable.rewriters.algebra.fallbacks import half_its_digits, or_as_written
 from onnx_stable.rewriters.algebra.reading import LOGARITHMS, follows_exponential, read
-from onnx_stable.rewriters.algebra.rounding import EPSILON, can_vanish, is_coarse, magnifies
+from onnx_stable.rewriters.algebra.rounding import (
+    EPSILON,
+    can_cancel,
+    can_vanish,
+    least_size,
+    magnifies,
+)
 from onnx_stable.rewriters.algebra.sites import PARTIAL, stable_value
 from onnx_stable.rewriters.algebra.terms import Sum, holds_a
-from onnx_stable.rewriters.explog.differences import cancelled_log
+from onnx_stable.rewriters.explog.logs import is_site_for_its_masks
 from onnx_stable.rewriters.explog.neighbours import POOLING, is_site, sites_behind
 from onnx_stable.rewriters.half.large_results import Source, carried
 from onnx_stable.rewriters.rule import Fix, finds
-from onnx_stable.rewriters.spellings import multiple
 
-_MAGNIFYING = ("Div", "Log", "Pow", "Reciprocal", "Sqrt")
+_MAGNIFYING = ("Div", "Log", "Pow", "Reciprocal", "ReduceLogSum", "Sqrt")
 _OF_THE_FIRST = SELECTING | CASTING | {"Abs", "Div", "Neg", "Pow", "Relu"}
 _UNMASKED_SIZE = 64.0  # of logarithms once their masks are off, for the rounding that they leave
-
-
-def _least_size(operand: Value) -> float:
-    """Near 0, a runtime's sigmoid and most logarithms are right only to a rounding of 1."""
-    scale, core, *_ = multiple(operand)
-    is_logarithm = core.op in (*LOGARITHMS, "LogSoftmax") and not read(core).is_exponential
-    return abs(scale) if is_logarithm or is_coarse(core) else 0.0
 
 
 def _is_epsilon_added(value: Value) -> bool:
@@ -47,17 +44,11 @@ def _is_epsilon_added(value: Value) -> bool:
 
 @memoized
 def _cancels_a_site(value: Value) -> bool:
-    if value.op not in ("Add", "Sub") or _is_epsilon_added(value):
+    if not can_cancel(value) or _is_epsilon_added(value):
         return False
-    if value.inputs[0] is value.inputs[1]:  # whatever its rounding, nothing or twice it is left
-        return False
-    builder, (a, b) = builder_of(value), map(facts, value.inputs)
-    b = b.scaled(-1) if value.op == "Sub" else b
-    is_signed = min(a.low, b.low) < 0 < max(a.high, b.high)
-    if not (is_signed or any(map(_least_size, value.inputs))):
-        return False
+    builder = builder_of(value)
     if builder.is_site(value):  # but for masks, its own form has kept the digits
-        return bool(cancelled_log(value))
+        return is_site_for_its_masks(value)
     return any(builder.is_site(site) for each in value.inputs for site in sites_behind(each))
 
 
@@ -84,8 +75,8 @@ def _has_an_identity(difference: Value) -> bool:
 
 
 def _with_its_rounding(evaluator: Evaluator, difference: Value) -> Value:
-    a, b = (abs(evaluator.factor(each)) + _least_size(each) for each in difference.inputs)
-    size = _UNMASKED_SIZE if evaluator.builder.is_site(difference) else a + b
+    first, *others = (abs(evaluator.factor(each)) + least_size(each) for each in difference.inputs)
+    size = _UNMASKED_SIZE if evaluator.builder.is_site(difference) else sum(others, first)
     return evaluator.factor(difference) + half_its_digits(difference, size, evaluator.dtype)
 
 
@@ -120,12 +111,12 @@ def _magnified_remainder(root: Value) -> Fix | None:
     def build() -> Value:
         evaluator = evaluator_for(root, read(x))
         operands = [_recomputed(evaluator, each, False) for each in root.inputs]
-        result = evaluator.builder.repeat(root, operands)
         if is_exact:
-            return result
+            return evaluator.builder.repeat(root, operands)
         held, moved = (_recomputed(evaluator, x, is_moved) for is_moved in (False, True))
         is_noise = abs(without_subnormals(moved) - held) > abs(held) * 0.5
-        return or_as_written(root, where(is_noise, math.nan, result))
+        operands[root.op == "Div"] = where(is_noise, math.nan, held)
+        return or_as_written(root, evaluator.builder.repeat(root, operands))
 
     remark = "" if is_exact else f"{PARTIAL} its subtraction can still cancel"
     return Fix(build, lambda value: bool(_differences_in(value)), remark)
@@ -133,7 +124,7 @@ def _magnified_remainder(root: Value) -> Fix | None:
 
 def _source_at(root: Value) -> Source | None:
     fix = _magnified_remainder.find(root) if root.op in _MAGNIFYING and not is_site(root) else None
-    return Source(fix, root.op not in ("Log", "Sqrt")) if isinstance(fix, Fix) else None
+    return Source(fix, root.op not in (*LOGARITHMS, "Sqrt")) if isinstance(fix, Fix) else None
 
 
 REMAINDERS = (_magnified_remainder, carried(_source_at))

@@ -19,15 +19,14 @@ from onnx_stable._graph.formats import largest
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import CHAINED, CONTRACTIONS
 from onnx_stable._graph.values import Value
-from onnx_stable.rewriters.algebra.fallbacks import or_as_written
+from onnx_stable.rewriters.algebra.fallbacks import half_its_digits, or_as_written
 from onnx_stable.rewriters.algebra.reading import follows_exponential
-from onnx_stable.rewriters.algebra.rounding import is_magnified
+from onnx_stable.rewriters.algebra.rounding import can_cancel, is_magnified, least_size
 from onnx_stable.rewriters.rule import Finder, Fix
 
 _PRODUCTS = CONTRACTIONS | {"Conv"}
 _CARRYING = (CHAINED - {"Softmax"}) | _PRODUCTS | {"Pad"}
 _FARTHEST = 8
-_LEAST_LEFT = 2.0**-13  # of a sum that cancels in float32, for it to have the digits of float16
 
 
 class Source(NamedTuple):
@@ -74,8 +73,7 @@ def _joins_exponentials(value: Value) -> bool:
 
 
 def _cancels(value: Value) -> bool:
-    is_signed = value.op in ("Add", "Sub") and not facts(value).is_nonnegative
-    return is_signed and follows_exponential(value) and is_magnified(value)
+    return follows_exponential(value) and can_cancel(value) and is_magnified(value)
 
 
 @memoized
@@ -109,7 +107,9 @@ def _wide(value: Value, source_at: SourceAt, gives_up: bool) -> Value:
         operands[1] = where(abs(operands[1]) > largest(FLOAT32), math.nan, operands[1])
     result = builder.repeat(value, operands)
     if gives_up and _cancels(value):
-        return where(abs(result) > abs(operands[0]) * _LEAST_LEFT, result, math.nan)
+        naive = (x for x in value.inputs if not _is_carried(x, source_at))
+        size = abs(operands[0]) + max(map(least_size, naive), default=0)
+        return where(abs(result) > half_its_digits(result, size, FLOAT32), result, math.nan)
     return result
 
 

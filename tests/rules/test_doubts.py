@@ -129,11 +129,22 @@ def test_a_factor_that_cancels_past_a_choice_or_a_sum_leaves_its_nan(make, mode)
     assert_fixed(model, feeds | {"x": row(100, 1, 2, 3)}, mode)
 
 
-def test_a_normal_probability_that_cancels_leaves_its_nan(mode):
-    model = sketch(lambda x, w: (p := 0.5 * (1 + op.Erf(x))) * w / p, shape=ROW)
+@pytest.mark.parametrize("make", [lambda x: 0.5 * (1 + op.Erf(x)), lambda x: 1 - op.Tanh(x) ** 2])
+def test_a_complement_that_cancels_leaves_its_nan(make, mode):
+    model = sketch(lambda x, w: (p := make(x)) * w / p, shape=ROW)
     feeds = {"x": row(np.nan, 1, -9, 3), "w": row(1, 2, 3, 4)}
     (after,) = run(rewritten(model, mode).model, feeds)
     np.testing.assert_array_equal(after, row(np.nan, 2, 3, 4))
+
+
+@pytest.mark.parametrize(
+    "form", [lambda x, y: log(y + exp(x) - y), lambda x, y: log(exp(x + y)) - log(exp(x + y))]
+)
+def test_an_addend_that_cancels_leaves_its_nan(form, mode):
+    feeds = {"x": row(1, 1, 2, 3), "y": row(np.nan, 1, -1, 2)}
+    result = rewritten(sketch(form, shape=ROW), mode)
+    assert result.sites
+    assert np.isnan(run(result.model, feeds)[0]).tolist() == [[True, False, False, False]]
 
 
 def test_a_quotient_that_is_mended_is_no_product_in_doubt(mode):

@@ -61,6 +61,22 @@ CURED = {
         (30, 103.2, 200),
         (0, 0, 0),
     ),
+    "the same, scaled": (
+        lambda x, y: log(softplus(x * 2) - x * 2) + y,
+        (15, 51.6, 100),
+        (0, 0, 0),
+    ),
+    "a floor": (lambda x, y: log(op.Max(cdf(y), log(sigmoid(x)))), (-200, -30, 1), (-7, -5.2, 0)),
+    "a negative ceiling": (
+        lambda x, y: op.Min(exp(y) * -3, sigmoid(x)) / exp(x),
+        (-150, -200, 1),
+        (-140, -190, 0),
+    ),
+    "a power of an increment": (
+        lambda x, y: log((log(x + y * 1e-6) - log(x)) ** 7),
+        (1, 2, 3),
+        (0.3, 1, 2),
+    ),
     "a product of ratios": (
         lambda x, y: (softmax(x) / softmax(y)).reduce("ReduceProd") + 0 * x,
         (0, 120, 119),
@@ -128,6 +144,16 @@ GUARDED = {
     ),
     "a log-sigmoid less a tensor": (
         lambda x, y: op.Sqrt(op.Abs(log(sigmoid(x)) - y)),
+        (-200, -19.5, -21),
+        (1, -19.5, -21),
+    ),
+    "the same, as a Sum": (
+        lambda x, y: op.Sqrt(op.Abs(op.Sum(log(sigmoid(x)), -y, 0 * y))),
+        (-200, -19.5, -21),
+        (1, -19.5, -21),
+    ),
+    "the same, under ReduceLogSum": (
+        lambda x, y: (y - log(sigmoid(x))).unsqueeze(2).reduce("ReduceLogSum", 2, keep=False),
         (-200, -19.5, -21),
         (1, -19.5, -21),
     ),

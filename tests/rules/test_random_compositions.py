@@ -273,8 +273,24 @@ class Judge:
             assert not wrong.any(), describe(np.argwhere(wrong), new, want, self.feeds)
 
 
-def test_the_logarithm_of_a_share_or_its_floor_stays_exactly_zero():
-    rng = np.random.default_rng(100348)
-    while not onnx_stable.rewrite(model := random_model(rng)[0]).sites:
+ONCE_FAILED = {
+    "the logarithm of a share or its floor, which is exactly 0": 100348,
+    "a factor that all addends share": 92328,
+    "an exponent in the thousands, beside a mask": 104336,
+    "a vast weight beside a vast exponent": 105396,
+    "a product that underflows, below the line in a mean": 106159,
+    "a difference of two logarithms, as a weight": 100575,
+    "an increment that a site rounds anew": 104823,
+    "a float16 product less itself": 103001,
+}
+
+
+@pytest.mark.parametrize("name", ONCE_FAILED)
+def test_a_model_whose_rewrite_once_failed_verification(name):
+    seed = ONCE_FAILED[name]
+    rng, mode = np.random.default_rng(seed), "custom" if seed % 2 else "standard"
+    while not onnx_stable.rewrite(model := random_model(rng)[0], mode).sites:
         pass
-    assert not onnx_stable.rewrite(model, verify=True).verification.model.failures
+    verification = onnx_stable.rewrite(model, mode, verify=True).verification
+    assert not verification.model.failures
+    assert [site.verdict for site in verification.sites if site.verdict == "failed"] == []

@@ -1,0 +1,89 @@
+"""Weights and logarithms beside logits that arrive masked. A mask must not swallow their size."""
+
+import numpy as np
+import pytest
+from harness import assert_fixed, assert_right_or_as_it_was, rewritten
+from sketch import F32, exp, log, normalised, op, row, sigmoid, sketch, softmax, softplus
+
+MASKS = [-1e9, -1e30]
+W = np.array([[1000, 200, 3e4], [2e-3, 5e-4, 1e-5], [50, 7, 900]], F32)
+
+
+def prefix_sums(x):
+    return op.CumSum(x, np.int64(1))
+
+
+def padded(mask):
+    """The first row is ordinary, the second wholly masked, and the third in one place."""
+    return {"x": np.array([[-120, -121, -119], [mask] * 3, [0.5, mask, -1]], F32), "w": W}
+
+
+WEIGHTED = {
+    "gated pooling": lambda x, w: (sigmoid(x) * w).sum() / sigmoid(x).sum(),
+    "a gated second moment": lambda x, w: (sigmoid(x) * w**2).sum() / sigmoid(x).sum(),
+    "a ratio of moments": lambda x, w: (exp(x) * w * w).sum() / (exp(x) * w).sum(),
+    "a harmonic mean": lambda x, w: exp(x).sum() / (exp(x) / w).sum(),
+    "a large constant": lambda x, w: op.Max(exp(x) * 1000, exp(x) * op.Abs(w)) / exp(x).sum(),
+    "a logarithm": lambda x, w: log((exp(x) * w * w).sum()) - log(exp(x).sum()),
+    "a posterior": lambda x, w: (t := exp(x) * w * 3) / (t + exp(x)),
+    "a share of sizes": lambda x, w: log(normalised(op.Abs(exp(x) / w))),
+}
+
+
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize("name", WEIGHTED)
+def test_a_mask_does_not_swallow_a_weight(name, mask, mode):
+    assert_fixed(sketch(WEIGHTED[name], shape=(3, 3)), padded(mask), mode)
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_a_running_average_is_right_or_nan(mask, mode):
+    model = sketch(lambda x, w: prefix_sums(sigmoid(x) * w) / prefix_sums(sigmoid(x)), shape=(2, 3))
+    feeds = {name: array[:2] for name, array in padded(mask).items()}
+    assert_right_or_as_it_was(model, feeds, mode, np.array([[True] * 3, [False] * 3]))
+
+
+LOGGED = {
+    "a partial likelihood": lambda x, w: x - log(prefix_sums(exp(x))),
+    "all gates but one": lambda x, w: log(sigmoid(x)).sum() - log(sigmoid(x)),
+    "the earlier gates": lambda x, w: prefix_sums(log(sigmoid(x))) - log(sigmoid(x)),
+    "a gated softmax": lambda x, w: softmax(log(sigmoid(x)) + op.Sin(w)),
+    "the same by hand": lambda x, w: normalised(exp(log(sigmoid(x)) + op.Sin(w))),
+    "a logarithm less its exponent": lambda x, w: log(exp(x) * w) - x,
+}
+
+
+@pytest.mark.parametrize("name", LOGGED)
+def test_a_mask_that_has_been_through_a_logarithm_cancels_exactly(name, mode):
+    feeds = padded(-1e9)
+    feeds["x"][0] = 0.5, -1, 2
+    assert_fixed(sketch(LOGGED[name], shape=(3, 3)), feeds, mode)
+
+
+def test_a_mask_does_not_swallow_a_log_likelihood_in_the_thousands(mode):
+    model = sketch(lambda x, y: log(exp(x + y).sum()) - log(exp(x).sum()), shape=(1, 3))
+    assert_fixed(model, {"x": row(-1e9, -1e9, -1e9), "y": row(-2310, -2277, -3000)}, mode)
+
+
+def test_a_cross_entropy_pays_nothing_for_masks():
+    model = sketch(lambda x, y: (y - 1) * log(1 - sigmoid(x)) - y * log(sigmoid(x)))
+    assert len(rewritten(model, "custom").model.graph.node) <= len(model.graph.node)
+
+
+def test_a_square_of_masked_logarithms_stays_infinite(mode):
+    def form(x, y):
+        gap = log(exp(y)) - log(softmax(x))
+        return gap * gap + (gap * gap).sum()
+
+    feeds = {"x": np.array([[-np.inf, 1, 0], [-200, 1, 0]], F32), "y": np.full((2, 3), -2, F32)}
+    assert_fixed(sketch(form, shape=(2, 3)), feeds, mode)
+
+
+def test_a_weight_that_has_overflowed_gives_no_number(mode):
+    def form(x, w):
+        p = exp(x) * (w * w)
+        return p @ (softplus(x) / p).T
+
+    feeds = {"x": np.array([[100, 101], [0, 1]], F32), "w": np.array([[1, 2], [3e20, 3e20]], F32)}
+    cured = np.array([[True, False], [False, False]])
+    assert_right_or_as_it_was(sketch(form, shape=(2, 2)), feeds, mode, cured)
