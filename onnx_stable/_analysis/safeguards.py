@@ -39,7 +39,11 @@ _DECIDING = {*_ARITHMETIC, *COMPARING, *CASTING, "Not", "And", "Or", "Where", "R
 @memoized
 def is_safeguarded(value: Value) -> bool:
     tests = _TESTS.get(value.op, ())
-    return any(test(value) for test in tests) or value.same in _fallbacks(value.graph)
+    return any(test(value) for test in tests) or is_a_fallback(value)
+
+
+def is_a_fallback(value: Value) -> bool:
+    return value.same in _fallbacks(value.graph)
 
 
 def readers_of(value: Value) -> Iterator[Value]:

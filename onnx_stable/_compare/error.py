@@ -19,12 +19,13 @@ from onnx_stable._graph.formats import FORMATS, SINGLE, Format, is_floating
 from onnx_stable._graph.operators import CASTING, Layout, family
 from onnx_stable._graph.shapes import shape_of
 from onnx_stable._graph.values import Array, Value
+from onnx_stable._truth.true_values import MASK
 
 HALF_LIMIT, QUANTISED_LIMIT = 1e-2, 0.25
 _SOUND = 10  # times a type's tolerance: two sound runtimes add up long sums in different orders
 _ORDINARY = 128  # as the x in x * sigmoid(x), at which the sigmoid is subnormal
 _ENOUGH = 8  # values, for their range to tell their spread
-_MASK, _MASK_GAP = -1e4, 100
+_MASK_GAP = 100
 _KEEPING_PLACES = family(lambda op: op.layout is Layout.EACH) | CASTING | {"Transpose"}
 
 
@@ -177,7 +178,7 @@ class Spread:
         for at, place in enumerate(self._places(want.shape)):
             rows = want[place].astype(np.float64).reshape(-1, want[place].shape[-1])
             rows[~np.isfinite(rows)] = np.nan
-            if (lowest := np.fmin.reduce(rows, None)) <= _MASK:
+            if (lowest := np.fmin.reduce(rows, None)) <= MASK:
                 is_mask = rows < lowest / 2
                 if np.abs(rows).max(initial=0, where=rows >= lowest / 2) * _MASK_GAP < -lowest:
                     rows[is_mask] = np.nan

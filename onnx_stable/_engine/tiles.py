@@ -10,6 +10,7 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 from onnx_stable._analysis.idioms import is_unless_nan
+from onnx_stable._analysis.safeguards import is_a_fallback
 from onnx_stable._build.edit import Edit, Replacement
 from onnx_stable._build.forms.tile_steps import NAMED, Spelled
 from onnx_stable._build.fused import fused
@@ -40,6 +41,7 @@ def _is_step(value: Value) -> bool:
     if (
         not kinds
         or is_unless_nan(value)  # it shows that the naive nodes before it are only a fallback
+        or (value.op == "Exp" and is_a_fallback(value))  # which has to round as the model did
         or len(kinds) != len(value.inputs)
         or (rank_of(value) or 0) > programs.HIGHEST_RANK
     ):

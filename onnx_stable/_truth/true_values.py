@@ -36,6 +36,7 @@ _FAR = 1e280  # stands for what float64 cannot hold
 # How many roundings of each input and weight are excused. A sound sum makes many of its own.
 _ROUNDINGS, _ROUNDINGS_BESIDE_SUMS = 4, 32
 _MARGIN = 2
+MASK = -1e4  # a mask is no nearer to 0
 _GUARD = 1e-3  # an epsilon is no larger
 
 Evaluate = Callable[[Values, Sequence[Value]], Sequence[Any]]
@@ -57,8 +58,12 @@ class TrueValues:
         feeds: Feeds,
         wanted: Sequence[Value] = (),
         form: Format | None = None,
+        *,
+        ties_masks: bool = False,
     ) -> None:
+        """If it `ties_masks`, the equal masks of the inputs round alike, and so still cancel."""
         self.referee, self.graph, self.feeds = referee, referee.graph, feeds
+        self._ties_masks = ties_masks
         self.wanted = list(wanted or self.graph.main.outputs)
         self.form = form or coarsest(self.graph.dtypes)
         self.steps = Region.of(self.graph, upstream(self.wanted)).nodes
@@ -69,7 +74,7 @@ class TrueValues:
         self.probes = 0
 
     def of(self, wanted: Sequence[Value]) -> TrueValues:
-        return TrueValues(self.referee, self.feeds, wanted, self.form)
+        return TrueValues(self.referee, self.feeds, wanted, self.form, ties_masks=self._ties_masks)
 
     @property
     def values(self) -> list[Any]:
@@ -156,7 +161,10 @@ class TrueValues:
         def given(x: Any) -> Any:
             if not is_floating(x):
                 return x
-            return np.where(np.abs(x) == 1, x, x * (1 + size * random.uniform(-1, 1, x.shape)))
+            noise = random.uniform(-1, 1, x.shape)
+            if self._ties_masks:
+                noise = np.where(x <= MASK, _hashed(x, seed), noise)
+            return np.where(np.abs(x) == 1, x, x * (1 + size * noise))
 
         def disturb(step: Node, arguments: list[Any], result: Any) -> Any:
             if step in self.referee.at_branch_cut and not any(

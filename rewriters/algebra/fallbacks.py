@@ -131,7 +131,7 @@ def _is_of_the_formula(value: Value) -> bool:
 def _unmended(value: Value) -> Value:
     """A copy of it, if a fix would change the value."""
     builder = builder_of(value)
-    is_origin = not value.node or value.node.bodies or value.op in EXPONENTIAL - {"Sigmoid"}
+    is_origin = not value.node or value.node.bodies or value.op in EXPONENTIAL - {"Exp", "Sigmoid"}
     if is_origin or not _is_of_the_formula(value):
         return value
     inputs = tuple(each if value.op == "Sigmoid" else _unmended(each) for each in value.inputs)

@@ -127,6 +127,7 @@ def reach(term: Term) -> Reach:
     is_norm = any(
         power > 0 and power % 2 == 0 and not is_nonnegative(atom) for atom, power in term.factors
     )
+    is_norm &= all(power % 2 == 0 for atom, power in term.factors if atom.is_exponential)
     return whole.softened() if is_norm and not whole.large else whole
 
 

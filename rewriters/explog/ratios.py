@@ -71,7 +71,7 @@ def _huge_meets_tiny(root: Value) -> bool:
 
 
 def _is_a_weighted_average(root: Value) -> bool:
-    """sum(p * y^2) / sum(p), whose numerator passes for an activation but vanishes with p."""
+    """(p * w) @ v / sum(p), whose numerator passes for an activation but vanishes with p."""
     above, below = map(read, root.inputs)
     if root.op != "Div" or not reach(above).small or reach(below).small is not Degree.BADLY:
         return False

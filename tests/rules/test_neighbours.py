@@ -172,6 +172,11 @@ GUARDED = {
         (-30, -20, -88.8),
         (0, -13, -13),
     ),
+    "two hazards, a site apart": (
+        lambda x, y: log(exp(-exp(x)) - exp(-exp(x + softplus(y)))),
+        (-30, 2.2e-6, 3.3e-6),
+        (0, -18.1, -18.5),
+    ),
     "a subnormal chance of any": (
         lambda x, y: log(1 - (1 - sigmoid(x)) ** exp(y)),
         (-30, -100.4, -15.4),

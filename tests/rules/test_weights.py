@@ -21,6 +21,7 @@ def padded(mask):
 WEIGHTED = {
     "gated pooling": lambda x, w: (sigmoid(x) * w).sum() / sigmoid(x).sum(),
     "a gated second moment": lambda x, w: (sigmoid(x) * w**2).sum() / sigmoid(x).sum(),
+    "a gated share of squares": lambda x, w: normalised(sigmoid(x) * w**2),
     "a ratio of moments": lambda x, w: (exp(x) * w * w).sum() / (exp(x) * w).sum(),
     "a harmonic mean": lambda x, w: exp(x).sum() / (exp(x) / w).sum(),
     "a large constant": lambda x, w: op.Max(exp(x) * 1000, exp(x) * op.Abs(w)) / exp(x).sum(),
@@ -41,6 +42,13 @@ def test_a_running_average_is_right_or_nan(mask, mode):
     model = sketch(lambda x, w: prefix_sums(sigmoid(x) * w) / prefix_sums(sigmoid(x)), shape=(2, 3))
     feeds = {name: array[:2] for name, array in padded(mask).items()}
     assert_right_or_as_it_was(model, feeds, mode, np.array([[True] * 3, [False] * 3]))
+
+
+def test_a_pooled_projection_is_mended_with_its_softplus(mode):
+    model = sketch(
+        lambda x, w: (softplus(x) * w) @ np.ones((3, 1)) / softplus(x).sum(), shape=(1, 3)
+    )
+    assert_fixed(model, {"x": row(-88.2, -87, -89), "w": row(1000, 200, 3e4)}, mode)
 
 
 LOGGED = {

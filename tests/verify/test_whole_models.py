@@ -19,6 +19,19 @@ def behind(head, **types):
     ]
 
 
+def test_a_wrong_number_in_a_row_that_arrives_masked_fails():
+    shares = "e = Exp(x)\n t = ReduceSum(e)\n"
+    naive = model(shares + "l = Log(t)\n y = Sub(x, l)")
+    stable = "m = ReduceMax(x)\n d = Sub(x, m)\n e = Exp(d)\n t = ReduceSum(e)\n l = Log(t)\n"
+    rounded, exact = (
+        model(stable + end) for end in ("s = Add(l, m)\n y = Sub(x, s)", "y = Sub(d, l)")
+    )
+    padded = {"x": np.full((1, 6), -1e9, np.float32)}
+    (failure,) = verify(naive, rounded, inputs=padded).model.failures
+    assert "the true value is -1.791759, before inf, after 0" in failure
+    assert verify(naive, exact, inputs=padded).model.failures == ()
+
+
 def test_given_inputs_show_what_the_fix_does_to_outputs_and_sites():
     x = np.array([[-200, -100, 0, 1, 2, 3]], np.float32)
     result = verify(BEFORE, AFTER, inputs={"x": x})
