@@ -17,7 +17,7 @@ from onnx_stable._build.builder import builder_of
 from onnx_stable._graph.dims import covers
 from onnx_stable._graph.dtypes import is_float
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import POINTWISE
+from onnx_stable._graph.operators import ADDITIONS, POINTWISE
 from onnx_stable._graph.shapes import shape_of
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.rule import Finder, Fix, one_of
@@ -147,7 +147,7 @@ class _Sum(Pattern):
 
     def __post_init__(self) -> None:
         self._is_multiple = not self.constant and len(self.parts) == 1
-        self.roots = self.parts[0][1].roots if self._is_multiple else ("Add", "Sub", "Sum")
+        self.roots = self.parts[0][1].roots if self._is_multiple else ADDITIONS
         self.needs = frozenset().union(*(part.needs for _, part in self.parts))
 
     def matches(self, given: Multiple, scale: float | None, so_far: Match) -> Iterator[Match]:

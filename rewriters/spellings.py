@@ -11,7 +11,7 @@ from onnx_stable._build.builder import builder_of
 from onnx_stable._graph.constants import split_constant, uniform
 from onnx_stable._graph.dtypes import is_float
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import RESHAPING
+from onnx_stable._graph.operators import ADDITIONS, RESHAPING
 from onnx_stable._graph.values import Value
 
 _MOVES = RESHAPING | {"Transpose", "Expand"}
@@ -129,7 +129,7 @@ def _readings(
 def _open_sum(reading: Reading, at: int) -> Reading | None:
     weight, part = reading.parts[at]
     value = part.core
-    if value.op not in ("Add", "Sub", "Sum") or not is_float(value):
+    if value.op not in ADDITIONS or not is_float(value):
         return None
     constant, parts = reading.constant, []
     for position, operand in enumerate(value.inputs):

@@ -14,7 +14,7 @@ from onnx_stable._compare.error import Error, error_of, errors, summed_up
 from onnx_stable._compare.judge import Judge
 from onnx_stable._graph.dtypes import is_float
 from onnx_stable._graph.formats import SINGLE, as_stored, format_of, is_floating
-from onnx_stable._graph.operators import POINTWISE, traits
+from onnx_stable._graph.operators import ADDITIONS, POINTWISE, traits
 from onnx_stable._graph.region import Region
 from onnx_stable._graph.values import Array, Node, Value
 from onnx_stable._run.child import Crashed, OverLimit
@@ -48,7 +48,7 @@ def with_readers(region: Region, unfit: Container[Value]) -> Region:
 
 
 def _adds(op: str) -> bool:
-    return op in ("Add", "Sub", "Sum") or traits(op).sums
+    return op in ADDITIONS or traits(op).sums
 
 
 class MadeErrors(Observer):

@@ -13,7 +13,7 @@ from onnx_stable._analysis.facts import ANYTHING, facts
 from onnx_stable._analysis.idioms import base_of_power
 from onnx_stable._graph.constants import contents, is_fixed
 from onnx_stable._graph.graph import Graph
-from onnx_stable._graph.operators import MOVING, SHAPE_ONLY, Layout, family
+from onnx_stable._graph.operators import ADDITIONS, MOVING, SHAPE_ONLY, Layout, family
 from onnx_stable._graph.protos import all_nodes
 from onnx_stable._graph.region import Region, declare
 from onnx_stable._graph.values import Array, Value, op_of
@@ -27,7 +27,7 @@ _CHEAP = family(lambda op: not op.is_heavy and op.layout not in (Layout.CONTROL,
 UNBOUNDED = frozenset({"Exp", "Sigmoid", "Softmax"})
 # A rewrite may rely on how their results relate to their operands, as it may on a range.
 _RELATING = {"Min", "Max", "Pow", "Where", "Cast", "ReduceMax", "ReduceLogSumExp", "Expand"}
-_ARITHMETIC = MOVING | {"Add", "Sub", "Sum", "Mul", "Div", "Neg", "ReduceSum", "ReduceMean"}
+_ARITHMETIC = MOVING | {*ADDITIONS, "Mul", "Div", "Neg", "ReduceSum", "ReduceMean"}
 _SHORT_PRODUCT = {"Unsqueeze", "ReduceSum"}  # a MatMul of few terms, as a rewrite spells it
 _NEAR, _FAR = 32, 400  # how many values a search for related inputs may visit
 _UPSTREAM_DEPTH = 6

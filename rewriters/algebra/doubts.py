@@ -215,12 +215,12 @@ def with_its_error(held: Value, value: Value) -> Value:
     if has_plateau or _is_of_exponentials(value):
         is_rough = has_plateau or any(map(is_coarse, inexact_sources(value)))
         is_rough |= _subtracts_logarithms(value)
-        return held + (2 * form.roundoff if is_rough else form.smallest_normal)
+        return saturated(held) + (2 * form.roundoff if is_rough else form.smallest_normal)
     if not _is_product(value):
         return held
     # With a factor of 0, the product has lost nothing.
     present = builder_of(held).cast(widened(value, _is_product, _unless_zero), held.dtype)
-    return held + minimum(abs(present), 1) * form.smallest_normal
+    return saturated(held) + minimum(abs(present), 1) * form.smallest_normal
 
 
 def unless_moved(result: Value, noisy: Value, *, is_log: bool) -> Value:

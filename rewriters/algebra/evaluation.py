@@ -66,6 +66,7 @@ class Evaluator:
     has_exact_scales: bool = False
     keeps_small: bool = False  # a subnormal share, and the digits of a logarithm near 0
     falls_back: bool = False  # on the model's own value, where its result is in doubt
+    drops_vast_weights: bool = False  # they are NaN, and so a reason to fall back
     is_noisy: bool = False  # it adds what may have been lost, to see whether that matters
 
     @property
@@ -86,8 +87,8 @@ class Evaluator:
     def factor(self, value: Value) -> Value:
         """Unlike an exponent, a factor can matter though it is too large or small for float16."""
         held = self.lift(value, is_unrounded=True)
-        if self.falls_back and facts(value).size > (most := math.sqrt(largest(self.dtype))):
-            # It may have overflowed, and beside a vast exponent its size would be rounded away.
+        most = math.sqrt(largest(self.dtype))
+        if self.drops_vast_weights and facts(value).size > most:
             held = where(abs(held) > most, math.nan, held)
         return with_its_error(held, value) if self.is_noisy else held
 

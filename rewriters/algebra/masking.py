@@ -15,15 +15,16 @@ from onnx_stable._graph import ports
 from onnx_stable._graph.constants import is_fixed, stored, uniform
 from onnx_stable._graph.dtypes import is_float
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import CASTING, MOVING, REDUCING, SELECTING, family
+from onnx_stable._graph.operators import ADDITIONS, CASTING, MOVING, REDUCING, SELECTING, family
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra import terms
 from onnx_stable.rewriters.algebra.cancelling import (
     cancels_rounded_scales,
+    count_of_roundings,
+    divides_by_its_own_part,
     hides_a_weight,
     opposes_its_operands,
     rounds_before_it_cancels,
-    share_of,
 )
 from onnx_stable.rewriters.algebra.reading import (
     LOGARITHMS,
@@ -36,7 +37,7 @@ from onnx_stable.rewriters.spellings import multiple
 
 LEAST_MASK = 999.0
 _MOST_SUMS = 16  # an input that is further back is part of the activations
-_ADDING = ("Add", "Sub", "Sum", "Mean", "ReduceSum", "ReduceMean", "CumSum", "ReduceLogSumExp")
+_ADDING = (*ADDITIONS, "Mean", "ReduceSum", "ReduceMean", "CumSum", "ReduceLogSumExp")
 _KEEPING = MOVING | CASTING | {"Neg", "Max", "Min", "Clip", "ReduceMax", "ReduceMin"}
 # A mask stays large through these, but cannot be taken out again.
 _DISTORTING = family(lambda op: (op.degree or 0) > 0) - _KEEPING - {*_ADDING}
@@ -219,9 +220,18 @@ def cancels_a_mask(term: Term) -> bool:
     mask = mask_in(term)
     if mask.is_rounded or mask.is_logged or mask.origin is Origin.MIXED:
         return True
-    if share_of(term) and hides_a_weight(term):  # its one shift has no other guard
-        return True
-    return rounds_before_it_cancels(term) and (mask.is_likely or _is_separable(term))
+    # x - max(x) rounds the maximum away, which matters only beside another tensor's mask.
+    is_shifted = mask.sums > 0 and not divides_by_its_own_part(term)
+    return (is_shifted or rounds_before_it_cancels(term)) and (
+        mask.is_likely or _is_separable(term)
+    )
+
+
+def rounds_beside_a_mask(atom: Atom) -> bool:
+    """Within itself, so that no shift of the whole can bring back what was lost."""
+    parts = (count_of_roundings(each) for each in atom.operands)
+    is_rounded = isinstance(atom, terms.MatMul) or hides_a_weight(atom.as_term()) or any(parts)
+    return is_rounded and bool(_of_atom(atom))
 
 
 @memoized

@@ -17,6 +17,7 @@ from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import FLOAT16, FLOATS, is_float
 from onnx_stable._graph.memo import Unsupported, memoized
 from onnx_stable._graph.operators import (
+    ADDITIONS,
     BROADCASTING,
     CASTING,
     EXPONENTIAL,
@@ -406,7 +407,7 @@ def _undone(total: Value) -> Term | None:
     return None
 
 
-@_reads("Add", "Sub", "Sum", "Mean")
+@_reads(*ADDITIONS, "Mean")
 def _sum(value: Value) -> Term | None:
     if value.op == "Sub" and (is_mirrored(value) or as_log_of_increment(value)):
         return None  # taken apart, the two would no longer cancel

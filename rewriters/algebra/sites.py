@@ -22,7 +22,7 @@ from onnx_stable.rewriters.algebra.doubts import (
     magnifies_an_unknown_error,
     unless_moved,
 )
-from onnx_stable.rewriters.algebra.evaluation import evaluator_for
+from onnx_stable.rewriters.algebra.evaluation import Evaluator, evaluator_for
 from onnx_stable.rewriters.algebra.fallbacks import (
     backed,
     lacks_digits_that_are_needed,
@@ -75,15 +75,26 @@ def _holds_a_softmax(term: Term) -> bool:
     return holds_a(term, Softmax) or any(map(_holds_a_softmax, inner))
 
 
-def stable_value(root: Value, term: Term, *, falls_back: bool = False) -> Value:
-    """The term, computed safely in the root's shape. If it `falls_back`, NaN where in doubt."""
-    evaluator = evaluator_for(
+def _divides_by_what_cancels(term: Term) -> bool:
+    """As p @ (q / p).T does. A weight may have overflowed, or lose its size to a vast exponent."""
+    cancels = not (term.is_simple or raised_share(term)) and divides_by_its_own_part(term)
+    return cancels and has_an_inner_pole(term) and builder_of(term).has("Where")
+
+
+def _evaluator(root: Value, term: Term, *, keeps_small: bool, falls_back: bool) -> Evaluator:
+    return evaluator_for(
         root,
         term,
         has_exact_scales=needs_exact_scales(term),
-        keeps_small=is_magnified(root),
+        keeps_small=keeps_small,
         falls_back=falls_back,
+        drops_vast_weights=falls_back and _divides_by_what_cancels(term),
     )
+
+
+def stable_value(root: Value, term: Term, *, falls_back: bool = False) -> Value:
+    """The term, computed safely in the root's shape. If it `falls_back`, NaN where in doubt."""
+    evaluator = _evaluator(root, term, keeps_small=is_magnified(root), falls_back=falls_back)
     is_in_doubt = falls_back and doubt_in(term, False)
     result = evaluator.value(term := _checked(root, term))
     if not is_in_doubt:
@@ -105,13 +116,8 @@ def _power_of_one_plus(term: Term) -> tuple[Term, float] | None:
 def stable_log(root: Value, term: Term, *, falls_back: bool = False) -> Value:
     """The term's logarithm, likewise."""
     tests = needs_its_digits_near_zero, is_added_to_what_needs_digits
-    evaluator = evaluator_for(
-        root,
-        term,
-        has_exact_scales=needs_exact_scales(term),
-        keeps_small=_holds_a_softmax(term) and any(needs(root) for needs in tests),
-        falls_back=falls_back,
-    )
+    keeps_small = _holds_a_softmax(term) and any(needs(root) for needs in tests)
+    evaluator = _evaluator(root, term, keeps_small=keeps_small, falls_back=falls_back)
     is_in_doubt = falls_back and doubt_in(term, True)
     result = evaluator.log(term := _checked(root, term))
     if not term.factors and needs_its_digits_near_zero(root):
@@ -123,13 +129,6 @@ def stable_log(root: Value, term: Term, *, falls_back: bool = False) -> Value:
         small, power = found
         result = log1p_near_zero(evaluator.value(small), result * (1 / power)) * power
     return unless_moved(result, noisy, is_log=True) if noisy else result
-
-
-def _divides_by_what_cancels(term: Term) -> bool:
-    """As p @ (w / p).T does. For its inner pole, the site has the model's own value beside it."""
-    is_share = term.is_simple or raised_share(term)
-    cancels = not is_share and divides_by_its_own_part(term)
-    return cancels and has_an_inner_pole(term) and builder_of(term).has("Where")
 
 
 def _fix(root: Value, term: Term, *, is_logged: bool, sign: int = 1) -> Fix:

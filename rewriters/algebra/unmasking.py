@@ -29,7 +29,7 @@ from onnx_stable._build.forms.elementwise import rounding_of_sum
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.formats import largest
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import CASTING
+from onnx_stable._graph.operators import ADDITIONS, CASTING
 from onnx_stable._graph.shapes import keeps_dims, reduction_axes, softmax_axes
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra import terms
@@ -211,7 +211,7 @@ def _exponential_of(value: Value) -> Term | None:
     """exp(value), in terms of the exponentials of its operands."""
     op, graph, inputs = value.op, value.graph, value.inputs
     powers = [power_of_e(each) for each in inputs]
-    if op in ("Add", "Sub", "Sum", "Mean"):
+    if op in (*ADDITIONS, "Mean"):
         weight = 1 / len(inputs) if op == "Mean" else 1.0
         return (
             powers[0] / powers[1] if op == "Sub" else math.prod(powers, start=Term(graph)) ** weight

@@ -13,7 +13,14 @@ from onnx_stable._graph import ports
 from onnx_stable._graph.dtypes import FLOAT16, is_float
 from onnx_stable._graph.formats import largest
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import COMPARING, EXPONENTIAL, NORMS, PRODUCTS, SELECTING
+from onnx_stable._graph.operators import (
+    ADDITIONS,
+    COMPARING,
+    EXPONENTIAL,
+    NORMS,
+    PRODUCTS,
+    SELECTING,
+)
 from onnx_stable._graph.shapes import softmax_axes
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import downstream, upstream, walk
@@ -58,7 +65,7 @@ from onnx_stable.rewriters.spellings import multiple
 
 _NORMALISING = ("LogSoftmax", "Softmax")
 _SUMMING = ("CumSum", "MatMul", "ReduceMean", "ReduceSum")
-CANCELLING = ("Add", "Sub", "Sum", *_NORMALISING, *_SUMMING)
+CANCELLING = (*ADDITIONS, *_NORMALISING, *_SUMMING)
 _FACTORS = SELECTING | {"Abs", "Div", "MatMul", "Mul", "Neg", "Pow"}
 _MOST_HELD, _NEARBY = 64, 12
 

@@ -10,6 +10,7 @@ from onnx_stable._build.builder import builder_of, where
 from onnx_stable._build.forms.elementwise import log1p
 from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dtypes import FLOAT16, FLOAT64, is_float
+from onnx_stable._graph.operators import ADDITIONS
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.fallbacks import or_as_written
 from onnx_stable.rewriters.algebra.identities import complement
@@ -96,7 +97,7 @@ def sigmoid_overshoot(root: Value) -> Fix | None:
 @finds("Log")
 def log_of_one_plus(root: Value) -> Fix | LeftAlone | None:
     total = without_casts(root.inputs[0])
-    if total.op not in ("Add", "Sub", "Sum") or len(total.inputs) != 2 or not is_float(total):
+    if total.op not in ADDITIONS or len(total.inputs) != 2 or not is_float(total):
         return None
     signs = (1, -1 if total.op == "Sub" else 1)
     for one, other in ((0, 1), (1, 0)):

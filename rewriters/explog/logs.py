@@ -12,7 +12,7 @@ from onnx_stable._graph import dims
 from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.memo import Unsupported, memoized
-from onnx_stable._graph.operators import CASTING, EXPONENTIAL, RESHAPING
+from onnx_stable._graph.operators import ADDITIONS, CASTING, EXPONENTIAL, RESHAPING
 from onnx_stable._graph.shapes import shape_of
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra import terms
@@ -65,7 +65,7 @@ def _subtracts_a_sigmoid(root: Value) -> bool:
     subtracts = root.op == "Log1p"
     value: Value | None = root
     while value and value.op != "Sigmoid":
-        subtracts |= value.op in ("Add", "Sub", "Sum")
+        subtracts |= value.op in ADDITIONS
         value = next(filter(follows_exponential, value.inputs), None)
     return subtracts and value is not None
 

@@ -10,7 +10,7 @@ from onnx_stable._build.forms.reductions import has_fused_gradient
 from onnx_stable._graph.constants import split_constant, uniform
 from onnx_stable._graph.dtypes import FLOAT16
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import CASTING, EXPONENTIAL, MULTIPLYING, SELECTING
+from onnx_stable._graph.operators import ADDITIONS, CASTING, EXPONENTIAL, MULTIPLYING, SELECTING
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra import gradients, terms
 from onnx_stable.rewriters.algebra.cancelling import (
@@ -29,7 +29,7 @@ from onnx_stable.rewriters.half.large_results import Source, carried
 from onnx_stable.rewriters.rule import Example, Finder, Fix, Rule, finds
 
 _OF_ONE_OPERAND = SELECTING | CASTING | {"Neg", "Sqrt", "Reciprocal", "Abs", "Relu"}
-_AFTER_A_QUOTIENT = ("Add", "Sub", "Sum", "MatMul", "ReduceProd")
+_AFTER_A_QUOTIENT = (*ADDITIONS, "MatMul", "ReduceProd")
 
 
 def _read_through(root: Value) -> Term | None:
@@ -215,7 +215,7 @@ def _is_sigmoid_gradient(term: Term, root: Value) -> bool:
     return root.op == "Mul" and _completes_sigmoid_gradient(root)
 
 
-@finds("Add", "Sub", "Sum", "Mul", if_model_has=["ReduceSum"])
+@finds(*ADDITIONS, "Mul", if_model_has=["ReduceSum"])
 def _softmax_backward(root: Value) -> Fix | None:
     """A backward pass that was already sound is only worth replacing by the fused op."""
     if not (term := _read_through(root)) or not (backward := gradients.softmax_backward(term)):
@@ -230,14 +230,14 @@ def _softmax_backward(root: Value) -> Fix | None:
 @memoized
 def _is_of_exponentials(value: Value) -> bool:
     """The quick test: is it arithmetic on exponentials and constants alone?"""
-    if value.op in ("Add", "Sub", "Sum", "Mul", "Div"):
+    if value.op in (*ADDITIONS, "Mul", "Div"):
         return all(map(_is_of_exponentials, value.inputs))
     if value.op in _OF_ONE_OPERAND:
         return _is_of_exponentials(value.inputs[0])
     return value.op in GROWING or uniform(value) is not None
 
 
-@finds("Add", "Sub", "Sum", if_model_has=GROWING)
+@finds(*ADDITIONS, if_model_has=GROWING)
 def _difference_of_exponentials(root: Value) -> Fix | None:
     a, b = root.inputs[0], root.inputs[-1]
     if "Exp" in (a.op, b.op) and (split := split_constant(root)) and abs(split[0]) != 1:

@@ -13,7 +13,7 @@ from onnx_stable._build.fused import labelled
 from onnx_stable._graph.constants import split_constant, uniform
 from onnx_stable._graph.dtypes import FLOAT64, is_float
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import CASTING, RESHAPING, SELECTING
+from onnx_stable._graph.operators import ADDITIONS, CASTING, RESHAPING, SELECTING
 from onnx_stable._graph.shapes import keeps_dims, reduction_axes, shape_of
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.identities import complement
@@ -31,8 +31,7 @@ _FILL_AT = {"Where": 1, "ScatterND": 2}
 _P = Call("Sigmoid", X)
 _LOG_P = Call("Log", _P)
 _ENTROPY = -_LOG_P + (1 - _P) * X
-_SUMS = ("Add", "Sub", "Sum")
-_ARITHMETIC = CASTING | SELECTING | {*_SUMS, "Mul", "Div", "Neg", "Pow", "Reciprocal"}
+_ARITHMETIC = CASTING | SELECTING | {*ADDITIONS, "Mul", "Div", "Neg", "Pow", "Reciprocal"}
 _LEADING_TO_LOG = _ARITHMETIC | {"Log", "Softplus"}
 
 

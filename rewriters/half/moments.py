@@ -14,7 +14,7 @@ from onnx_stable._build.builder import builder_of
 from onnx_stable._build.retyping import lifted
 from onnx_stable._graph.constants import is_fixed, uniform
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import ARITHMETIC, CONTRACTIONS, RESHAPING, SUMS, VIEWS
+from onnx_stable._graph.operators import ADDITIONS, ARITHMETIC, CONTRACTIONS, RESHAPING, SUMS, VIEWS
 from onnx_stable._graph.shapes import keeps_dims, reduction_axes, shape_of
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.patterns import in_shape_of
@@ -64,7 +64,7 @@ def in_two_passes(value: Value) -> Value | None:
 
     A variance has b = -a, and in one pass it cancels even in float32: mean 1000 leaves no digit.
     """
-    readings = sums(multiple(value)) if value.op in ("Add", "Sub", "Sum") else ()
+    readings = sums(multiple(value)) if value.op in ADDITIONS else ()
     for constant, parts, opened in readings:
         for (a, squares), (b, square) in (parts, parts[::-1]) if len(parts) == 2 else ():
             if (variance := _variance(a, squares, b, square)) is not None:

@@ -14,7 +14,7 @@ from onnx_stable._build.retyping import lifted, recomputed, unrounded, widened
 from onnx_stable._graph.constants import is_fixed, split_constant, uniform
 from onnx_stable._graph.dtypes import FLOAT16, FLOAT32, HALVES
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import ARITHMETIC, CASTING, CONTRACTIONS, SUMS, VIEWS
+from onnx_stable._graph.operators import ADDITIONS, ARITHMETIC, CASTING, CONTRACTIONS, SUMS, VIEWS
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.half import moments
 from onnx_stable.rewriters.half.large_results import Source, carried
@@ -152,7 +152,7 @@ def _wide_operand(value: Value) -> Value:
 def _meets_squares(product: Value) -> bool:
     return any(
         any(map(_SQUARES.holds, each.inputs))
-        if each.op in ("Add", "Sub", "Sum")
+        if each.op in ADDITIONS
         else each.op == "Mul" and split_constant(each) and _meets_squares(each)
         for each in readers_of(product)
     )
@@ -219,7 +219,7 @@ def _widening(*ends: Pattern) -> Finder:
 
 
 _NORMS = (
-    Finder(_standardised, ("Add", "Sub", "Sum", "Mul"), frozenset(HALVES)),
+    Finder(_standardised, (*ADDITIONS, "Mul"), frozenset(HALVES)),
     Finder(_quotient, ENDS, frozenset([FLOAT16])),
     _widening(_NORMALISED, _NORM, _VARIANCE),
 )

@@ -8,6 +8,7 @@ from onnx_stable._graph.constants import is_fixed, uniform
 from onnx_stable._graph.dtypes import BOOL, FLOAT16, FLOAT32, FLOATS, HALVES
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import (
+    ADDITIONS,
     ARITHMETIC,
     CASTING,
     CONTRACTIONS,
@@ -124,7 +125,7 @@ def _is_normalised(wide: Value, depth: int = 3) -> bool:
 def _only_feeds_norms(value: Value) -> bool:
     """Directly, or through further sums, as a residual stream does."""
     is_combined = _only_moves(value) or value.op in CONTRACTIONS
-    if value.dtype != FLOAT16 or not (is_combined or value.op in ("Add", "Sub", "Sum", "Mul")):
+    if value.dtype != FLOAT16 or not (is_combined or value.op in (*ADDITIONS, "Mul")):
         return False
     readers = [node.outputs[0] for node in value.readers if node.outputs]
     if value.scope and any(each.same is value for each in value.scope.outputs):

@@ -14,7 +14,7 @@ from onnx_stable._graph.constants import is_fixed, split_constant, uniform
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import FLOAT32, FLOAT64
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import CASTING, CONTRACTIONS, RESHAPING, SUMS
+from onnx_stable._graph.operators import ADDITIONS, CASTING, CONTRACTIONS, RESHAPING, SUMS
 from onnx_stable._graph.shapes import shape_of
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.reading import follows_exponential
@@ -23,7 +23,7 @@ from onnx_stable.rewriters.rule import Example, Fix, Rule, finds, one_of
 from onnx_stable.rewriters.special.lengths import summed_squares
 from onnx_stable.rewriters.spellings import Multiple, multiple, sums
 
-_LINEAR = RESHAPING | {"Add", "Sub", "Sum", "Neg", "Transpose", "Expand", "Concat"}
+_LINEAR = RESHAPING | {*ADDITIONS, "Neg", "Transpose", "Expand", "Concat"}
 _MOST_NODES = 32
 _DEEPEST, _DEEPEST_WEIGHTED = 4, 6
 _FLOAT64_NOISE = 1e-13
@@ -54,7 +54,7 @@ def _standardisation(root: Value) -> Fix | None:
     default=False,
     stays_finite=True,
 )
-@finds("Add", "Sub", "Sum")
+@finds(*ADDITIONS)
 def one_pass_variance(root: Value) -> Fix | None:
     if root.dtype != FLOAT32 or (variance := in_two_passes(root)) is None:
         return None
@@ -142,7 +142,7 @@ def _root_of_distance(root: Value) -> Fix | None:
     default=False,
     stays_finite=True,
 )
-@finds("Add", "Sub", "Sum", "MatMul", "Gemm")
+@finds(*ADDITIONS, "MatMul", "Gemm")
 def distance_by_matmul(root: Value) -> Fix | None:
     if root.dtype != FLOAT32 or not (inside := _expanded_distance(root)):
         return None
@@ -188,7 +188,7 @@ def _weighted_monomial(value: Value, depth: int = _DEEPEST_WEIGHTED) -> _Monomia
     return [x for factors, _ in parts for x in factors], [*passed, core, *inside]
 
 
-@finds("Add", "Sub", "Sum")
+@finds(*ADDITIONS)
 def _weighted_variance(root: Value) -> Fix | None:
     """sum(w a b) - sum(w a) sum(w b), as in attentive or masked pooling."""
     for _, parts, opened in sums(multiple(root)) if root.dtype == FLOAT32 else ():
@@ -223,7 +223,7 @@ def _weighted_variance(root: Value) -> Fix | None:
     default=False,
     stays_finite=True,
 )
-@finds("Add", "Sub", "Sum")
+@finds(*ADDITIONS)
 def expanded_product(root: Value) -> Fix | None:
     for _, parts, opened in sums(multiple(root)) if root.dtype == FLOAT32 else ():
         if len({weight > 0 for weight, _ in parts}) < 2:

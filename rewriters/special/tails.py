@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from onnx_stable._graph.operators import ADDITIONS
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.reading import follows_exponential, read
@@ -33,7 +34,7 @@ def _only_gates(value: Value, x: Value) -> bool:
     stays_finite=True,
     forms=("Erfc",),
 )
-@finds("Add", "Sub", "Sum", if_model_has=["Erf"])
+@finds(*ADDITIONS, if_model_has=["Erf"])
 def gaussian_tail(root: Value) -> Fix | None:
     if not follows_exponential(root):
         return None

@@ -37,11 +37,25 @@ def test_a_mask_does_not_swallow_a_weight(name, mask, mode):
     assert_fixed(sketch(WEIGHTED[name], shape=(3, 3)), padded(mask), mode)
 
 
+INSEPARABLE = {
+    "a running average": lambda x, w: prefix_sums(sigmoid(x) * w) / prefix_sums(sigmoid(x)),
+    "a filter's step": lambda x, w: normalised(exp(x) @ w),
+    "the same, with evidence": lambda x, w: log(normalised((exp(x) @ w) * exp(op.Sin(w)))),
+    "a share of softpluses": lambda x, w: log(normalised(op.Abs(softplus(x) * w))),
+}
+
+
 @pytest.mark.parametrize("mask", MASKS)
-def test_a_running_average_is_right_or_nan(mask, mode):
-    model = sketch(lambda x, w: prefix_sums(sigmoid(x) * w) / prefix_sums(sigmoid(x)), shape=(2, 3))
-    feeds = {name: array[:2] for name, array in padded(mask).items()}
-    assert_right_or_as_it_was(model, feeds, mode, np.array([[True] * 3, [False] * 3]))
+@pytest.mark.parametrize("name", INSEPARABLE)
+def test_a_padded_row_that_cannot_be_right_stays_nan(name, mask, mode):
+    model, cured = sketch(INSEPARABLE[name], shape=(3, 3)), np.zeros((3, 3), bool)
+    cured[0] = True
+    assert_right_or_as_it_was(model, padded(mask), mode, cured)
+
+
+def test_a_mask_cancels_against_one_that_a_maximum_has_shifted(mode):
+    model = sketch(lambda x, y: exp(x) / (exp(x) + exp(y - y.max())), shape=(1, 3))
+    assert_fixed(model, {"x": row(-1e9, 0, 1), "y": row(-1e9, 2, 1)}, mode)
 
 
 def test_a_pooled_projection_is_mended_with_its_softplus(mode):

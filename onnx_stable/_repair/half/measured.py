@@ -13,7 +13,15 @@ from onnx_stable._graph.constants import contents, stored_size
 from onnx_stable._graph.dtypes import FLOAT32
 from onnx_stable._graph.formats import Format
 from onnx_stable._graph.graph import Graph
-from onnx_stable._graph.operators import CASTING, MOVING, NORMS, PRODUCTS, RESHAPING, traits
+from onnx_stable._graph.operators import (
+    ADDITIONS,
+    CASTING,
+    MOVING,
+    NORMS,
+    PRODUCTS,
+    RESHAPING,
+    traits,
+)
 from onnx_stable._graph.values import Node, Value
 from onnx_stable._repair.half.narrow_inputs import half_inputs
 from onnx_stable._run.ranges import Range, Survey
@@ -146,7 +154,7 @@ class Measured:
 
 def _only_adds(node: Node, at: int) -> bool:
     is_bias = at == 2 and (node.op in PRODUCTS or node.op in NORMS)
-    return is_bias or node.op in ("Add", "Sub", "Sum", "Concat", "Shape")
+    return is_bias or node.op in (*ADDITIONS, "Concat", "Shape")
 
 
 def only_moves(node: Node) -> bool:
