@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from onnx_stable._analysis.facts import facts
-from onnx_stable._build.builder import Builder, builder_of, clip, saturated, where
+from onnx_stable._build.builder import Builder, builder_of, clip, minimum, saturated, where
 from onnx_stable._build.forms import elementwise, exponents, gaussian, reductions, scaled
 from onnx_stable._build.forms.products import log_matmul_exp_grad
 from onnx_stable._build.forms.scaled import Scaled
@@ -29,7 +29,7 @@ from onnx_stable.rewriters.algebra.cancelling import (
 )
 from onnx_stable.rewriters.algebra.doubts import with_its_error
 from onnx_stable.rewriters.algebra.logarithms import log_of_term
-from onnx_stable.rewriters.algebra.masking import cancels_a_mask, mask_in
+from onnx_stable.rewriters.algebra.masking import cancels_a_mask, mask_in, rounds_beside_a_mask
 from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.scaling import expanded, scaled_term, split_extent
 from onnx_stable.rewriters.algebra.slopes import sharpened
@@ -146,12 +146,22 @@ class Evaluator:
         """A form of t / sum(t), given t but for a factor that is constant along the sum."""
         inner, axes = total.inner, total.axes
         if not cancels_a_mask(share):
-            return form(scaled_term(self, inner, axes), axes)
+            return sum(self._lost_shares(total), form(scaled_term(self, inner, axes), axes))
         bare, guarded = (below_peak(self, inner, axes, each) for each in (False, True))
         result = form(scaled_term(self, bare, axes), axes)
         # The guard's NaN stays out of the sum: beside a lost term, the others are rightly 0.
         doubts = (clip(x, 0, 0) for x, weight in (guarded / bare).exponent if weight > 0)
         return sum(doubts, result)
+
+    def _lost_shares(self, total: Reduced) -> list[Value]:
+        """NaN for each term that counts though a mask has rounded a part of it, and otherwise 0."""
+        atoms = (atom for atom, _ in total.inner.factors if rounds_beside_a_mask(atom))
+        masks = [minimum(self.scaled(atom.as_term()).scale_or_zero(), 0) for atom in atoms]
+        if not masks:
+            return []
+        level = scaled.level(scaled_term(self, total.inner, total.axes))
+        below = level - saturated(self.builder.reduce("ReduceMax", level, total.axes))
+        return [clip(exponents.unless_cancelled(below, masks), 0, 0)]
 
     def unless_skipped(self, result: Value, total: Reduced, elements: Value) -> Value:
         """NaN if a maximum or a minimum has passed over one, for a site that can fall back."""

@@ -45,12 +45,7 @@ from onnx_stable.rewriters.algebra.cancelling import (
     with_its_part_whole,
 )
 from onnx_stable.rewriters.algebra.identities import summands
-from onnx_stable.rewriters.algebra.masking import (
-    cancels_a_mask,
-    mask_in,
-    may_cancel_in,
-    rounds_beside_a_mask,
-)
+from onnx_stable.rewriters.algebra.masking import cancels_a_mask, mask_in, may_cancel_in
 from onnx_stable.rewriters.algebra.reading import raised_probability
 from onnx_stable.rewriters.algebra.saturation import with_ones_apart
 from onnx_stable.rewriters.algebra.slopes import shortfall_of, slope_of, width_of
@@ -143,13 +138,9 @@ def scaled_term(evaluator: Evaluator, term: Term, normalised: Axes | None = None
     of_mantissas = add_all(*wholes)
     addends = [*evaluator.addends(term), *filter(None, scales[1:])]
     steps = addends if evaluator.has_exact_scales else [*filter(None, scales)]
-    rounded = [p.scale for a, _, p in parts if normalised and p.scale and rounds_beside_a_mask(a)]
-    if normalised and len(addends) + bool(of_mantissas) + len(rounded) > 1:
+    if normalised and len(addends) + bool(of_mantissas) > 1:
         addends += [of_mantissas] if of_mantissas else []
-        below_peak = exponents.sum_below_peak(addends, normalised, product)
-        if rounded:  # beside a vast term that is no mask, the others are rightly 0
-            below_peak = exponents.unless_cancelled(below_peak, [minimum(x, 0) for x in rounded])
-        result = Scaled(product, below_peak, tame)
+        result = Scaled(product, exponents.sum_below_peak(addends, normalised, product), tame)
     elif of_mantissas or evaluator.has_exact_scales:
         # The other scales may cancel this one, so their rounding would be all that is left.
         start = Scaled(product, None, tame)

@@ -42,7 +42,7 @@ def rounding_of_difference(above: Sequence[Value], below: Sequence[Value]) -> Va
 
 def sum_below_peak(addends: Sequence[Value], axes: Axes, weights: Value | None = None) -> Value:
     """The sum, less a number that is constant along the axes. Its rounding goes back in after."""
-    total, lost = _with_rounding(addends) if len(addends) > 1 else (addends[0], 0)
+    total, lost = _with_rounding(addends)
     peak = builder_of(total).reduce("ReduceMax", level(Scaled(weights, total)), axes)
     return (total - shift_for(peak)) + lost
 
