@@ -182,6 +182,7 @@ RANKING = frozenset(["ArgMax", "ArgMin", "Hardmax", "TopK"])
 ORDERING = COMPARING | RANKING | {"Sign"}  # their results depend only on which value is larger
 CASTING = frozenset(["Cast", "CastLike"])
 VIEWS = RESHAPING | CASTING | {"Expand", "Transpose", "Neg"}
+SCALING = SELECTING | CASTING | {"Abs", "Div", "Mul", "Neg"}  # they keep a relative error
 ADDITIONS = ("Add", "Sub", "Sum")
 ARITHMETIC = frozenset([*ADDITIONS, "Mul", "Div", "Max", "Min", "Clip"])
 SUMS = frozenset(["ReduceSum", "ReduceMean"])

@@ -60,7 +60,7 @@ class WholeModels:
             if error and results is not None:
                 how = "does not run as a whole here, so it was run node by node"
                 self._notes[f"the {side} model {how}: {error}"] = None
-        # A mask that the original rounds badly is not the edit's fault, unless it was NaN there.
+        # Only the comparison ties masks: one that both models round alike is no fault of the edit.
         old = Judge(TrueValues(self._referees[0], feeds, ties_masks=True), self._limit)
         new = Judge(TrueValues(self._referees[1], feeds), self._limit)
         try:

@@ -81,9 +81,8 @@ def _sizes_a_weight(term: Term) -> bool:
 @memoized
 def _is_weighted(term: Term) -> bool:
     return any(
-        not is_switch(atom.value)
-        if isinstance(atom, Plain)
-        else any(map(_is_weighted, atom.operands))
+        (isinstance(atom, Plain) and not is_switch(atom.value))
+        or any(map(_is_weighted, atom.operands))
         for atom, _ in term.factors
     )
 

@@ -17,7 +17,7 @@ from onnx_stable._graph.constants import is_fixed, split_constant
 from onnx_stable._graph.dtypes import HALVES
 from onnx_stable._graph.formats import SINGLE, format_of
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import MULTIPLYING, REDUCING, SELECTING, SUMS
+from onnx_stable._graph.operators import MULTIPLYING, REDUCING, SCALING, SELECTING, SUMS
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.cancelling import divides, may_lose_digits, share_of
@@ -63,7 +63,6 @@ UNKNOWN_ERROR = (
 _THREE_DIGITS = 1e-3
 _ORDINARY_FACTOR = 1e3
 _MOST_FACTORS = 8
-_SCALING = SELECTING | {"Abs", "Cast", "Mul", "Neg"}
 _PASSING_ON = SELECTING | {"Abs", "Neg"} | (REDUCING - {"ReduceLogSum", "ReduceLogSumExp"})
 
 
@@ -148,16 +147,15 @@ def _subtracts_a_plateau(value: Value) -> bool:
     """y - tanh(x), which at a label of 1 is only what the runtime's Tanh or Erf lacks of 1."""
 
     def factors(each: Value) -> tuple[Value, ...]:
-        return each.inputs if each is value or each.op in _SCALING else ()
+        return each.inputs if each is value or each.op in SCALING - {"Div"} else ()
 
     parts = walk([value], factors, _MOST_FACTORS) if value.op in ("Add", "Sub") else []
     return any(each.op in ("Erf", "Tanh") for each in parts)
 
 
 def _subtracts_logarithms(value: Value) -> bool:
-    return (
-        can_cancel(value) and all(map(least_size, value.inputs)) and not as_log_of_increment(value)
-    )
+    are_rough = can_cancel(value) and all(map(least_size, value.inputs))
+    return are_rough and not as_log_of_increment(value)  # whose own rule keeps its digits
 
 
 def _has_digits_near_zero(value: Value) -> bool:

@@ -222,9 +222,8 @@ def cancels_a_mask(term: Term) -> bool:
         return True
     # x - max(x) rounds the maximum away, which matters only beside another tensor's mask.
     is_shifted = mask.sums > 0 and not divides_by_its_own_part(term)
-    return (is_shifted or rounds_before_it_cancels(term)) and (
-        mask.is_likely or _is_separable(term)
-    )
+    is_rounded = is_shifted or rounds_before_it_cancels(term)
+    return is_rounded and (mask.is_likely or _is_separable(term))
 
 
 def rounds_beside_a_mask(atom: Atom) -> bool:

@@ -12,13 +12,12 @@ from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import (
     ADDITIONS,
     BROADCASTING,
-    CASTING,
     COMPARING,
     MOVING,
     PRODUCTS,
     REDUCING,
     SAME_SHAPE,
-    SELECTING,
+    SCALING,
     Layout,
     traits,
 )
@@ -45,7 +44,7 @@ from onnx_stable.rewriters.spellings import multiple
 
 _MOST_VISITED = 32
 KEEPING_ERROR = (SAME_SHAPE | BROADCASTING | REDUCING | MOVING) - COMPARING - {"Log"}
-_SCALING = SELECTING | CASTING | REDUCING | {"Abs", "Div", "Max", "Min", "Mul", "Neg", "Pow"}
+_KEEPING_SMALL = SCALING | REDUCING | {"Max", "Min", "Pow"}
 EPSILON = 1e-3  # a floor or an addend below this still lets an error be magnified
 
 
@@ -94,14 +93,14 @@ def needs_its_digits_near_zero(value: Value) -> bool:
 
     So is its expm1, as in log(1 - exp(log(p))). Or is it over what is 0 with it: log(p) / (1 - p)?
     """
-    found = results_of(value, _SCALING, _MOST_VISITED)
+    found = results_of(value, _KEEPING_SMALL, _MOST_VISITED)
     powers = (x for each in found for x in readers_of(each) if x.op in ("Exp", "Expm1"))
     gaps = (x for power in powers for x in (power, *readers_of(power)))
     found += [
         x
         for gap in gaps
         if isinstance(read(gap).sole, Difference)
-        for x in results_of(gap, _SCALING, _MOST_VISITED)
+        for x in results_of(gap, _KEEPING_SMALL, _MOST_VISITED)
     ]
     readers = ((node, x) for x in found for node in x.readers)
     return any(magnifies(n, x) or _is_over_a_zero(n) or _is_lifted(n, x) for n, x in readers)

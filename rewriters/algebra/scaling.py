@@ -91,8 +91,10 @@ def scaled_term(evaluator: Evaluator, term: Term, normalised: Axes | None = None
     if cancels_a_mask(term):
         apart = unmasked(evaluator, term)
         rest, masks = scaled_term(evaluator, apart.rest), apart.offset(evaluator)
-        whole = replace(rest, scale=rest.scale_or_zero() + masks)
-        whole = scaled.times_exp(rest, masks) if evaluator.has_exact_scales else whole
+        if evaluator.has_exact_scales:  # an exponent in the thousands counts as a mask too
+            whole = scaled.times_exp(rest, masks)
+        else:
+            whole = replace(rest, scale=rest.scale_or_zero() + masks)
         return replace(whole, scale=expanded(whole.scale_or_zero(), sizes))
     term = with_its_part_whole(term)
     coefficient, offset = term.coefficient, 0

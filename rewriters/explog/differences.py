@@ -19,7 +19,7 @@ from onnx_stable._graph.operators import (
     EXPONENTIAL,
     NORMS,
     PRODUCTS,
-    SELECTING,
+    SCALING,
 )
 from onnx_stable._graph.shapes import softmax_axes
 from onnx_stable._graph.values import Value
@@ -66,7 +66,7 @@ from onnx_stable.rewriters.spellings import multiple
 _NORMALISING = ("LogSoftmax", "Softmax")
 _SUMMING = ("CumSum", "MatMul", "ReduceMean", "ReduceSum")
 CANCELLING = (*ADDITIONS, *_NORMALISING, *_SUMMING)
-_FACTORS = SELECTING | {"Abs", "Div", "MatMul", "Mul", "Neg", "Pow"}
+_FACTORS = SCALING | {"MatMul", "Pow"}
 _MOST_HELD, _NEARBY = 64, 12
 
 
@@ -89,8 +89,8 @@ def cancelled_log(root: Value) -> Value | None:
     if root.op in _NORMALISING:
         found = _masked_log_in(x := root.inputs[0])
         term = found and log_argument(found)
-        is_never_all = term and isinstance(term.sole, Softmax) and x.op != "Log"
-        return _likely_log_in(x) if is_never_all else found
+        is_normalised = term and isinstance(term.sole, Softmax) and x.op != "Log"
+        return _likely_log_in(x) if is_normalised else found  # no row of it is all masks
     if root.op in _SUMMING:
         return _likely_log_in(root) if len(mask_of(root).signs) > 1 else None
     if len(root.inputs) == 2 and not (mask_of(root.inputs[1]) and mask_of(root.inputs[0])):

@@ -86,7 +86,7 @@ def sigmoid_overshoot(root: Value) -> Fix | None:
 
 @Rule(
     "log1p",
-    "log(1 + x) -> log1p(x); log(a + d) - log(a), if either is a site -> log1p(d / a)",
+    "log(1 + x) -> log1p(x); log(a + d) - log(a), beside a site -> log1p(d / a)",
     "float32 misses 1e-5 below abs(x) = 0.006 and gives 0 below 6e-8",
     fixes=Example("Log(1 + x)", x=[1e-8]),
     leaves="Log(1.0001 + x)",

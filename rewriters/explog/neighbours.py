@@ -10,7 +10,7 @@ from onnx_stable._build.builder import builder_of, exp, unless_nan, where
 from onnx_stable._graph.constants import is_fixed, uniform
 from onnx_stable._graph.dtypes import is_float
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import CASTING, EXPONENTIAL, SELECTING
+from onnx_stable._graph.operators import EXPONENTIAL, SCALING
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.doubts import doubt_in
@@ -31,8 +31,7 @@ from onnx_stable.rewriters.rule import Fix, Hold, finds
 _NEARBY = 12
 POOLING = frozenset(["ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"])
 _POWERS = ("Pow", "Sqrt")
-_SCALING = SELECTING | CASTING | {"Abs", "Div", "Mul", "Neg"}
-_ARITHMETIC = _SCALING | {"Add", "Clip", "Max", "Min", "Pow", "Relu", "Sqrt", "Sub", "Sum"}
+_ARITHMETIC = SCALING | {"Add", "Clip", "Max", "Min", "Pow", "Relu", "Sqrt", "Sub", "Sum"}
 
 
 def is_site(value: Value) -> bool:
@@ -63,7 +62,7 @@ def is_magnified_with_a_site(p: Value) -> bool:
         is_joined = product.op in ("Max", "Min", "Mul") and any(map(sites_behind, product.inputs))
         return is_joined and needs_its_digits_near_zero(product)
 
-    found = results_of(p, _SCALING | {"Max", "Min"}, _NEARBY)
+    found = results_of(p, SCALING | {"Max", "Min"}, _NEARBY)
     return any(magnifies_it(each) for each in found if not is_site(each))
 
 

@@ -12,7 +12,7 @@ from onnx_stable._analysis.facts import facts
 from onnx_stable._graph.constants import is_fixed, split_constant, uniform
 from onnx_stable._graph.dtypes import HALVES
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import CASTING, REDUCING, SELECTING
+from onnx_stable._graph.operators import REDUCING, SCALING
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.cancelling import may_lose_digits
@@ -27,7 +27,7 @@ from onnx_stable.rewriters.spellings import multiple
 
 _PROBABILITIES = ("Erf", "LogSoftmax", "Sigmoid", "Softmax", "Tanh")
 _LOGS = ("Log", "LogSoftmax")
-_KEEPING_A_ZERO = SELECTING | CASTING | REDUCING | {*DIVIDING, "Abs", "Mul", "Neg", "Sqrt"}
+_KEEPING_A_ZERO = SCALING | REDUCING | {*DIVIDING, "Sqrt"}
 _PASSING = KEEPING_ERROR | {"Log", "MatMul"}
 _MOST_VISITED = 24
 _Factor = tuple[Value, bool]  # and whether it is above the line
@@ -41,7 +41,7 @@ def _factors(factor: _Factor) -> Iterator[_Factor]:
         yield each, is_above != is_inverse
 
 
-def _can_cancel(value: Value) -> bool:
+def _has_a_zero(value: Value) -> bool:
     is_mixed = value.op == "Add" and not all(facts(x).is_nonnegative for x in value.inputs)
     return is_mixed or value.op == "Sub" or value.op in _LOGS
 
@@ -98,7 +98,7 @@ def has_a_common_zero(root: Value) -> bool:
 
 def _zeros_in(operand: _Factor) -> list[_Factor]:
     factors = walk([operand], _factors, _MOST_VISITED)
-    return [each for each in factors if _can_cancel(each[0]) and _logits_of(each[0])]
+    return [each for each in factors if _has_a_zero(each[0]) and _logits_of(each[0])]
 
 
 def _are_mended_alike(a: Value, b: Value, quotient: Value) -> bool:
