@@ -65,16 +65,16 @@ def hides_a_weight(term: Term) -> bool:
     total = share_of(term)
     if isinstance(total, Reduced):  # its own weights are added once it is shifted
         term = total.inner
-    parts = (each for atom, _ in term.factors for each in atom.operands)
-    return any(_sizes_a_weight(each) or hides_a_weight(each) for each in parts)
+    parts = ((each, atom) for atom, _ in term.factors for each in atom.operands)
+    return any(_sizes_a_weight(each, atom) or hides_a_weight(each) for each, atom in parts)
 
 
-def _sizes_a_weight(term: Term) -> bool:
-    """A lone one stays in the mantissa."""
+def _sizes_a_weight(term: Term, whole: Atom) -> bool:
+    """A lone one stays in the mantissa, unless a difference splits its term."""
     size = abs(term.coefficient)
     if not size or not term.is_exponential:
         return False
-    is_lone = size == 1 and [power for _, power in term.factors] == [1]
+    is_lone = size == 1 and [power for _, power in term.factors] == [1] and not subtracts(whole)
     return (_is_weighted(term) and not is_lone) or abs(math.log(size)) > ORDINARY_CONSTANT
 
 

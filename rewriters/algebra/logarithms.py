@@ -31,7 +31,7 @@ from onnx_stable.rewriters.algebra.cancelling import (
     share_of,
 )
 from onnx_stable.rewriters.algebra.identities import as_power_of_cosh, common_factor
-from onnx_stable.rewriters.algebra.masking import cancels_a_mask, may_cancel_in
+from onnx_stable.rewriters.algebra.masking import cancels_a_mask, has_opposed_masks, may_cancel_in
 from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.reading import read
 from onnx_stable.rewriters.algebra.scaling import (
@@ -121,8 +121,11 @@ def _log_of_product(evaluator: Evaluator, term: Term) -> Value:
         and not isinstance(atom, Reduced | Sum)
         and (named := _log_of_atom(evaluator, atom))
     }
-    if any(atom.is_exponential and atom not in split for atom, _ in term.factors) or (
-        (evaluator.has_exact_scales and cancels_rounded_scales(term)) or cancels_a_mask(term)
+    is_weighted = not all(atom.is_exponential for atom, _ in term.factors)
+    if (
+        any(atom.is_exponential and atom not in split for atom, _ in term.factors)
+        or (evaluator.has_exact_scales and cancels_rounded_scales(term))
+        or (has_opposed_masks if is_weighted else cancels_a_mask)(term)
     ):
         split = {}
     rest = term.without(*split)

@@ -212,10 +212,14 @@ def _is_separable(term: Term) -> bool:
     return all(isinstance(a, _SEPARABLE) and all(map(_is_separable, a.operands)) for a in atoms)
 
 
+def has_opposed_masks(term: Term) -> bool:
+    return len(term.factors) + len(term.exponent) > 1 and are_opposed(_masks_of_factors(term))
+
+
 @memoized
 def cancels_a_mask(term: Term) -> bool:
     """Can one factor undo a mask in another, after something was rounded away beside it?"""
-    if len(term.factors) + len(term.exponent) < 2 or not are_opposed(_masks_of_factors(term)):
+    if not has_opposed_masks(term) or terms.is_carried(term):  # which hides earlier steps' masks
         return False
     mask = mask_in(term)
     if mask.is_rounded or mask.is_logged or mask.origin is Origin.MIXED:
@@ -230,7 +234,7 @@ def rounds_beside_a_mask(atom: Atom) -> bool:
     """Within itself, so that no shift of the whole can bring back what was lost."""
     parts = (count_of_roundings(each) for each in atom.operands)
     is_rounded = isinstance(atom, terms.MatMul) or hides_a_weight(atom.as_term()) or any(parts)
-    return is_rounded and bool(_of_atom(atom))
+    return (is_rounded and bool(_of_atom(atom))) or terms.is_carried(atom.as_term())
 
 
 @memoized

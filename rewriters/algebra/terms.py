@@ -388,6 +388,13 @@ def holds_a(term: Term, *kinds: type[Atom]) -> bool:
     return any(isinstance(atom, kinds) for atom, _ in term.factors)
 
 
+@memoized
+def is_carried(term: Term) -> bool:
+    """Does it hold the state of a loop, at any depth?"""
+    inner = (each for atom, _ in term.factors for each in atom.operands)
+    return holds_a(term, Carried) or any(map(is_carried, inner))
+
+
 def selects(atom: Atom) -> bool:
     """Is each of its elements just one element of an operand?"""
     is_extreme = isinstance(atom, Reduced) and atom.op in ("ReduceMax", "ReduceMin")

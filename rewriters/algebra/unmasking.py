@@ -286,6 +286,8 @@ def _mask_where_present(evaluator: Evaluator, parts: Unmasked) -> Value:
 @memoized
 def _of_atom(evaluator: Evaluator, atom: Atom) -> Unmasked:
     graph, builder = atom.graph, evaluator.builder
+    if terms.is_carried(atom.as_term()):
+        return _of_rounded(evaluator, atom)
     if not mask_in(atom.as_term()):
         return Unmasked(atom.as_term())
     operands = [unmasked(evaluator, term) for term in atom.operands]
@@ -350,6 +352,10 @@ def _of_atom(evaluator: Evaluator, atom: Atom) -> Unmasked:
             is_far, sigmoid = x < -LEAST_MASK, terms.Logistic.term(graph, power_of_e(x))
             mask = where(is_far, first.total(evaluator), 0)
             return result(terms.Choice, mask, is_far, (first.rest, sigmoid))
+    return _of_rounded(evaluator, atom)
+
+
+def _of_rounded(evaluator: Evaluator, atom: Atom) -> Unmasked:
     whole = evaluator.scaled(atom.as_term())
     parts = _split(evaluator, whole.scale_or_zero(), is_rounded=True)
     return parts._replace(rest=parts.rest * plain(whole.mantissa_or_one()))

@@ -28,11 +28,13 @@ from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.cancelling import share_of
 from onnx_stable.rewriters.algebra.evaluation import Evaluator, evaluator_for
 from onnx_stable.rewriters.algebra.identities import add
+from onnx_stable.rewriters.algebra.masking import mask_in
 from onnx_stable.rewriters.algebra.reach import Degree, reach
 from onnx_stable.rewriters.algebra.reading import follows_exponential, is_read_through, read, whole
 from onnx_stable.rewriters.algebra.rounding import is_coarse
 from onnx_stable.rewriters.algebra.sites import reach_at
-from onnx_stable.rewriters.algebra.terms import Logistic, MatMul, Reduced, Softmax, Term
+from onnx_stable.rewriters.algebra.terms import Logistic, MatMul, Reduced, Softmax, Term, power_of_e
+from onnx_stable.rewriters.algebra.unmasking import below_peak, unmasked
 
 _ENDS_OF_A_FORMULA = NORMS | SHAPE_ONLY
 _MOST_VISITED, _ROUNDINGS = 96, 16
@@ -93,6 +95,20 @@ def _is_in_range(size: Value, dtype: int) -> Value:
     return (size > smallest_normal(dtype)) & (size < largest(dtype))
 
 
+def _loses_beside_a_mask(term: Term) -> bool:
+    """Would a mask round away a weight, or another exponent, in its logarithm?"""
+    mask, is_lone = mask_in(term), term.is_simple or (not term.factors and len(term.exponent) == 1)
+    return bool(mask) and (mask.is_rounded or not is_lone or abs(term.coefficient) != 1)
+
+
+def _without_common_masks(evaluator: Evaluator, terms: list[Term]) -> list[Term]:
+    if len(terms) < 2 or not (all(map(mask_in, terms)) and any(map(_loses_beside_a_mask, terms))):
+        return terms
+    first, second = (unmasked(evaluator, each) for each in terms)
+    gap = first.times(second.raised(-1)).offset(evaluator)
+    return [first.rest * power_of_e(gap), second.rest]
+
+
 def _lead(evaluator: Evaluator, terms: list[Term], *, are_close: bool) -> Value:
     """A number with the sign of the first term less the second: 0 or NaN if they are equal."""
     if len(terms) == 2 and all(each.is_nonnegative for each in terms) and not are_close:
@@ -108,7 +124,7 @@ def _compared(decision: Value) -> Value:
     builder, terms, dtype = builder_of(decision), [*map(whole, sides)], sides[0].dtype
     is_inexact = can_tie and any(map(is_coarse, sides))
     evaluator = evaluator_for(sides[0], math.prod(terms[1:], start=terms[0]), falls_back=is_inexact)
-    lead = _lead(evaluator, terms, are_close=is_inexact)
+    lead = _lead(evaluator, _without_common_masks(evaluator, terms), are_close=is_inexact)
     is_overruled = abs(lead) > _ROUNDINGS * (format_of(lead.dtype) or SINGLE).roundoff
     if not (is_inexact or _is_lost_inside(decision)):
         size = functools.reduce(operator.add, (abs(builder.cast(x, lead.dtype)) for x in sides))
@@ -146,6 +162,7 @@ def _order(x: Value, axes: Axes) -> Value:
         return evaluator.exponent(term.sole.odds) * sign
     if isinstance(term.sole, Softmax) and term.sole.axes == axes:
         return evaluator.logits(term.sole) * sign
+    term = below_peak(evaluator, term, axes) if _loses_beside_a_mask(term) else term
     if not term.factors:
         return evaluator.log(term) * sign
 

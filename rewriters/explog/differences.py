@@ -8,6 +8,7 @@ from onnx_stable._analysis.idioms import as_log_of_increment, without_casts
 from onnx_stable._analysis.safeguards import readers_of, results_of
 from onnx_stable._build.builder import builder_of, clip, where
 from onnx_stable._build.forms.elementwise import log1p
+from onnx_stable._build.forms.exponents import unless_cancelled
 from onnx_stable._build.forms.scaled import without_rounding_of_one
 from onnx_stable._graph import ports
 from onnx_stable._graph.dtypes import FLOAT16, is_float
@@ -55,6 +56,7 @@ from onnx_stable.rewriters.algebra.terms import (
     Extreme,
     Logistic,
     Softmax,
+    is_carried,
     plain,
     power_of_e,
 )
@@ -141,8 +143,18 @@ def _can_lose_its_value(root: Value) -> bool:
     return root.op in _SUMMING or any(doubt_in(t, True) or has_an_inner_pole(t) for t in given)
 
 
+def _unless_it_cancels(root: Value) -> Value:
+    """The state of a loop hides the masks of earlier steps, so they cannot be kept apart."""
+    builder = builder_of(root)
+    operands = [builder.widened(each) for each in root.inputs]
+    return unless_cancelled(builder.repeat(root, operands), operands)
+
+
 def without_rounded_masks(root: Value) -> Fix:
     def build() -> Value:
+        given = filter(None, map(log_argument, root.inputs))
+        if root.op in ADDITIONS and any(map(is_carried, given)):
+            return _unless_it_cancels(root)
         x = root.inputs[0] if root.op in _NORMALISING else root
         power = power_of_e(x)
         evaluator = evaluator_for(root, power)

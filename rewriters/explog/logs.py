@@ -115,7 +115,7 @@ def _logged(value: Value) -> Term | None:
 
 
 def _has_a_total(term: Term) -> bool:
-    return any(
+    return terms.is_carried(term) or any(
         isinstance(atom, terms.Cumulative | terms.MatMul | terms.Reduced)
         or (isinstance(atom, terms.Sum | terms.Moved) and _is_total_of(atom))
         for atom, _ in term.factors

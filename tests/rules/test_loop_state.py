@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from harness import assert_fixed, rewritten, run
+from harness import assert_fixed, is_right, rewritten, run
 from onnx import helper
 from sketch import F32, F64, Graph, Tensor, exp, log, op, parsed, sigmoid, softmax
+from truth import truth
 
 STEPS, SIZE = 48, 3
 
@@ -123,6 +124,32 @@ def test_in_float64(mode):
     *parts, _ = RECURRENCES["hmm"]
     like = looped("unrolled", *parts, F64)
     assert_fixed(looped("Loop", *parts, F64), feeds_for(1e-9, F64), mode, like=like)
+
+
+PADDED = {
+    "a filter": (lambda a, x, w: [(a @ w) * exp(x)], alone, lambda a: a / a.sum()),
+    "gates": (lambda a, x, w: [a * sigmoid(x)], alone, lambda a: log(a) - log(a.sum())),
+    "a softmax": (lambda a, x, w: [a * sigmoid(x)], alone, lambda a: softmax(log(a))),
+    "two states": (
+        lambda n, d, x, w: [n * exp(x) * 3, d * exp(x)],
+        lambda start: [start, start],
+        lambda n, d: log(n) - log(d),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PADDED)
+def test_a_masked_step_gives_no_wrong_number(name, mode):
+    fixed = rewritten(looped("Scan", *PADDED[name], steps=3), mode).model
+    rng = np.random.default_rng(0)
+    feeds = {
+        "x": rng.normal(-60, 1, (3, 3)).astype(F32),
+        "w": rng.uniform(1, 50, (3, 3)).astype(F32),
+    }
+    unrolled = looped("unrolled", *PADDED[name], steps=3)
+    assert is_right(run(fixed, feeds)[0], truth(unrolled, feeds)[0], rtol=1e-4).all()
+    feeds["x"][1] = -1e9
+    assert np.isnan(run(fixed, feeds)[0]).all()
 
 
 def test_an_impossible_observation_stays_impossible():

@@ -6,7 +6,7 @@ from harness import assert_fixed, assert_right_or_as_it_was, rewritten
 from sketch import F32, exp, log, normalised, op, row, sigmoid, sketch, softmax, softplus
 
 MASKS = [-1e9, -1e30]
-W = np.array([[1000, 200, 3e4], [2e-3, 5e-4, 1e-5], [50, 7, 900]], F32)
+W = np.array([[1000, 200, 3e4], [5e-4, 2e-3, 1e-5], [50, 7, 900]], F32)
 
 
 def prefix_sums(x):
@@ -27,6 +27,12 @@ WEIGHTED = {
     "a large constant": lambda x, w: op.Max(exp(x) * 1000, exp(x) * op.Abs(w)) / exp(x).sum(),
     "a logarithm": lambda x, w: log((exp(x) * w * w).sum()) - log(exp(x).sum()),
     "a posterior": lambda x, w: (t := exp(x) * w * 3) / (t + exp(x)),
+    "the likeliest one's share": lambda x, w: op.GatherElements(
+        normalised(exp(x) * w), op.ArgMax(exp(x) * w, axis=1), axis=1
+    ),
+    "the shares above the mean": lambda x, w: op.Where(
+        (t := exp(x) * op.Abs(w)) > t.mean(), normalised(t), 0 * w
+    ),
     "a share of sizes": lambda x, w: log(normalised(op.Abs(exp(x) / w))),
 }
 
@@ -40,7 +46,7 @@ def test_a_mask_does_not_swallow_a_weight(name, mask, mode):
 INSEPARABLE = {
     "a running average": lambda x, w: prefix_sums(sigmoid(x) * w) / prefix_sums(sigmoid(x)),
     "a filter's step": lambda x, w: normalised(exp(x) @ w),
-    "the same, with evidence": lambda x, w: log(normalised((exp(x) @ w) * exp(op.Sin(w)))),
+    "the same, with evidence": lambda x, w: log(normalised((exp(x) @ op.Abs(w)) * exp(op.Sin(w)))),
     "a share of softpluses": lambda x, w: log(normalised(op.Abs(softplus(x) * w))),
 }
 
@@ -51,6 +57,21 @@ def test_a_padded_row_that_cannot_be_right_stays_nan(name, mask, mode):
     model, cured = sketch(INSEPARABLE[name], shape=(3, 3)), np.zeros((3, 3), bool)
     cured[0] = True
     assert_right_or_as_it_was(model, padded(mask), mode, cured)
+
+
+PAIRED = {
+    "an acceptance rate": lambda x, y, w: op.Where(
+        exp(x) * w > exp(y), 1 + 0 * w, exp(x) * w / exp(y)
+    ),
+    "a contrast": lambda x, y, w: (exp(x) * w - exp(y)) / (exp(x) * w + exp(y)),
+    "a gated log ratio": lambda x, y, w: log(sigmoid(x) * w / sigmoid(y)),
+}
+
+
+@pytest.mark.parametrize("name", PAIRED)
+def test_two_masks_cancel_and_leave_the_weight(name, mode):
+    feeds = {"x": row(-1e9, -1e9, 1), "y": row(-1e9, -1e9, 2), "w": row(70, 0.1, 0.5)}
+    assert_fixed(sketch(lambda x, y, w: PAIRED[name](x, y, op.Abs(w)), shape=(1, 3)), feeds, mode)
 
 
 def test_a_mask_cancels_against_one_that_a_maximum_has_shifted(mode):
