@@ -21,7 +21,6 @@ from onnx_stable.rewriters.algebra import terms
 from onnx_stable.rewriters.algebra.cancelling import (
     cancels_rounded_scales,
     count_of_roundings,
-    divides_by_its_own_part,
     hides_a_weight,
     opposes_its_operands,
     rounds_before_it_cancels,
@@ -224,10 +223,7 @@ def cancels_a_mask(term: Term) -> bool:
     mask = mask_in(term)
     if mask.is_rounded or mask.is_logged or mask.origin is Origin.MIXED:
         return True
-    # x - max(x) rounds the maximum away, which matters only beside another tensor's mask.
-    is_shifted = mask.sums > 0 and not divides_by_its_own_part(term)
-    is_rounded = is_shifted or rounds_before_it_cancels(term)
-    return is_rounded and (mask.is_likely or _is_separable(term))
+    return rounds_before_it_cancels(term) and (mask.is_likely or _is_separable(term))
 
 
 def rounds_beside_a_mask(atom: Atom) -> bool:

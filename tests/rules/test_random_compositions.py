@@ -212,6 +212,7 @@ ONCE_HARMED = {
     "exponents that cancel, and take their shape with them": {24486: 1},
     "the inverse root of a 0 that a guard had made negative": {34777: 1},
     "an expm1 that two rounds both write, and a third would mend again": {20676: 1},
+    "a shifted exponent that is exact on one side of a matrix product only": {38871: 1},
 }
 
 

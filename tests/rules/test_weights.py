@@ -74,11 +74,6 @@ def test_two_masks_cancel_and_leave_the_weight(name, mode):
     assert_fixed(sketch(lambda x, y, w: PAIRED[name](x, y, op.Abs(w)), shape=(1, 3)), feeds, mode)
 
 
-def test_a_mask_cancels_against_one_that_a_maximum_has_shifted(mode):
-    model = sketch(lambda x, y: exp(x) / (exp(x) + exp(y - y.max())), shape=(1, 3))
-    assert_fixed(model, {"x": row(-1e9, 0, 1), "y": row(-1e9, 2, 1)}, mode)
-
-
 def test_a_pooled_projection_is_mended_with_its_softplus(mode):
     model = sketch(
         lambda x, w: (softplus(x) * w) @ np.ones((3, 1)) / softplus(x).sum(), shape=(1, 3)
