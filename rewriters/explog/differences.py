@@ -86,7 +86,7 @@ def _masked_log_in(value: Value) -> Value | None:
 @memoized
 def cancelled_log(root: Value) -> Value | None:
     """Such a site, if the root cancels its mask. Fixed alone, it would round the rest away."""
-    if not any(map(follows_logarithm, root.inputs)) or all(map(_is_its_own_mask, root.inputs)):
+    if not any(map(follows_logarithm, root.inputs)) or _joins_bare_masks(root):
         return None
     if root.op in _NORMALISING:
         found = _masked_log_in(x := root.inputs[0])
@@ -107,6 +107,12 @@ def cancelled_log(root: Value) -> Value | None:
     own = exponents_in(term) if found and (term := log_argument(found)) else set()
     is_same_mask = all(mask_of(x).sums or x.op in LOGARITHMS or x in own for x in root.inputs)
     return found if is_same_mask else _likely_log_in(root)
+
+
+def _joins_bare_masks(root: Value) -> bool:
+    """Log-sigmoids alone, or beside logits that were shifted, and so seem to have both signs."""
+    others = [each for each in root.inputs if not _is_its_own_mask(each)]
+    return len(others) < len(root.inputs) and all(len(mask_of(x).signs) == 2 for x in others)
 
 
 def _is_its_own_mask(value: Value) -> bool:
