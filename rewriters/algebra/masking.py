@@ -11,6 +11,7 @@ import numpy as np
 
 from onnx_stable._analysis.facts import scanned
 from onnx_stable._analysis.idioms import peak_axes, squared
+from onnx_stable._analysis.safeguards import readers_of
 from onnx_stable._graph import ports
 from onnx_stable._graph.constants import is_fixed, stored, uniform
 from onnx_stable._graph.dtypes import is_float
@@ -37,6 +38,7 @@ from onnx_stable.rewriters.spellings import multiple
 LEAST_MASK = 999.0
 _MOST_SUMS = 16  # an input that is further back is part of the activations
 _ADDING = (*ADDITIONS, "Mean", "ReduceSum", "ReduceMean", "CumSum", "ReduceLogSumExp")
+_POOLING = ("CumSum", "LogSoftmax", "ReduceSum", "Softmax")
 _KEEPING = MOVING | CASTING | {"Neg", "Max", "Min", "Clip", "ReduceMax", "ReduceMin"}
 # A mask stays large through these, but cannot be taken out again.
 _DISTORTING = family(lambda op: (op.degree or 0) > 0) - _KEEPING - {*_ADDING}
@@ -140,10 +142,16 @@ def mask_of(value: Value) -> Mask:
     term = log_argument(value)
     if term is None or not (mask := mask_in(term)):
         return Mask()
-    is_bare = not (mask.is_likely or mask.sums)
-    if is_bare and isinstance(p := term.sole, terms.Logistic) and -1 not in mask_in(p.odds).signs:
-        return mask  # of 1 - sigmoid(x), which a masked x only brings to 1
+    is_bare = isinstance(term.sole, terms.Logistic) and not (mask.is_likely or mask.sums)
+    if is_bare and not _is_pooled(value):
+        return mask  # log(sigmoid(mask)) is the mask itself
     return mask._replace(is_logged=True).added_to()
+
+
+def _is_pooled(value: Value) -> bool:
+    """Along an axis, by a sum or a softmax, perhaps once something is added."""
+    near = [value.same, *(each for each in readers_of(value) if each.op in ADDITIONS)]
+    return any(node.op in _POOLING for each in near for node in each.readers)
 
 
 def _of_sum(value: Value) -> Mask:
