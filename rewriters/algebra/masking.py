@@ -11,7 +11,6 @@ import numpy as np
 
 from onnx_stable._analysis.facts import scanned
 from onnx_stable._analysis.idioms import peak_axes, squared
-from onnx_stable._analysis.safeguards import readers_of
 from onnx_stable._graph import ports
 from onnx_stable._graph.constants import is_fixed, stored, uniform
 from onnx_stable._graph.dtypes import is_float
@@ -26,6 +25,7 @@ from onnx_stable.rewriters.algebra.cancelling import (
     opposes_its_operands,
     rounds_before_it_cancels,
 )
+from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.reading import (
     LOGARITHMS,
     follows_exponential,
@@ -38,7 +38,6 @@ from onnx_stable.rewriters.spellings import multiple
 LEAST_MASK = 999.0
 _MOST_SUMS = 16  # an input that is further back is part of the activations
 _ADDING = (*ADDITIONS, "Mean", "ReduceSum", "ReduceMean", "CumSum", "ReduceLogSumExp")
-_POOLING = ("CumSum", "LogSoftmax", "ReduceSum", "Softmax")
 _KEEPING = MOVING | CASTING | {"Neg", "Max", "Min", "Clip", "ReduceMax", "ReduceMin"}
 # A mask stays large through these, but cannot be taken out again.
 _DISTORTING = family(lambda op: (op.degree or 0) > 0) - _KEEPING - {*_ADDING}
@@ -140,18 +139,11 @@ def mask_of(value: Value) -> Mask:
     if op == "LogSoftmax":
         return _at_most_zero(mask_of(value.inputs[0])).added_to()
     term = log_argument(value)
-    if term is None or not (mask := mask_in(term)):
+    if term is None or not (mask := mask_in(term)) or not reach(term).worst:
         return Mask()
+    logged = mask._replace(is_logged=True)
     is_bare = isinstance(term.sole, terms.Logistic) and not (mask.is_likely or mask.sums)
-    if is_bare and not _is_pooled(value):
-        return mask  # log(sigmoid(mask)) is the mask itself
-    return mask._replace(is_logged=True).added_to()
-
-
-def _is_pooled(value: Value) -> bool:
-    """Along an axis, by a sum or a softmax, perhaps once something is added."""
-    near = [value.same, *(each for each in readers_of(value) if each.op in ADDITIONS)]
-    return any(node.op in _POOLING for each in near for node in each.readers)
+    return logged if is_bare else logged.added_to()  # log(sigmoid(mask)) is the mask itself
 
 
 def _of_sum(value: Value) -> Mask:
@@ -161,7 +153,9 @@ def _of_sum(value: Value) -> Mask:
     cores = [multiple(each).core for each in value.inputs]
     if any(map(is_fixed, cores)):  # a bias, or the 1 of 1 - m
         return mask
-    is_shift = peak_axes(value) or any(each.op in REDUCING for each in cores)
+    if peak_axes(value):
+        return _at_most_zero(mask).added_to()
+    is_shift = any(each.op in REDUCING for each in cores)
     return (mask if is_shift else mask._replace(origin=Origin.ADDED)).added_to()
 
 

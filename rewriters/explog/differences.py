@@ -32,7 +32,6 @@ from onnx_stable.rewriters.algebra.fallbacks import or_as_written
 from onnx_stable.rewriters.algebra.masking import (
     are_opposed,
     follows_logarithm,
-    mask_in,
     mask_of,
     masks_of_operands,
 )
@@ -54,7 +53,6 @@ from onnx_stable.rewriters.algebra.sites import stable_value
 from onnx_stable.rewriters.algebra.terms import (
     Choice,
     Extreme,
-    Logistic,
     Softmax,
     is_carried,
     plain,
@@ -86,8 +84,10 @@ def _masked_log_in(value: Value) -> Value | None:
 @memoized
 def cancelled_log(root: Value) -> Value | None:
     """Such a site, if the root cancels its mask. Fixed alone, it would round the rest away."""
-    if not any(map(follows_logarithm, root.inputs)) or _joins_bare_masks(root):
+    if not any(map(follows_logarithm, root.inputs)):
         return None
+    if len(root.inputs) < 3 and not any(mask_of(each).sums for each in root.inputs):
+        return None  # nothing has been rounded away yet
     if root.op in _NORMALISING:
         found = _masked_log_in(x := root.inputs[0])
         term = found and log_argument(found)
@@ -105,22 +105,15 @@ def cancelled_log(root: Value) -> Value | None:
         return None
     found = _masked_log_in(root)
     own = exponents_in(term) if found and (term := log_argument(found)) else set()
-    is_same_mask = all(mask_of(x).sums or x.op in LOGARITHMS or x in own for x in root.inputs)
+    is_same_mask = all(mask_of(x).sums or mask_of(x).is_logged or x in own for x in _rivals(root))
     return found if is_same_mask else _likely_log_in(root)
 
 
-def _joins_bare_masks(root: Value) -> bool:
-    """Log-sigmoids alone, or beside logits that were shifted, and so seem to have both signs."""
-    others = [each for each in root.inputs if not _is_its_own_mask(each)]
-    return len(others) < len(root.inputs) and all(len(mask_of(x).signs) == 2 for x in others)
-
-
-def _is_its_own_mask(value: Value) -> bool:
-    """log(sigmoid(mask)) is the mask, with nothing rounded away."""
-    term = log_argument(value)
-    if term is None or term.coefficient != 1 or not isinstance(term.sole, Logistic):
-        return False
-    return not (mask_in(term).is_likely or mask_in(term).sums)
+def _rivals(root: Value) -> tuple[Value, ...]:
+    """The operands whose masks meet. In a - max(a, b), a cancels itself exactly as it is."""
+    first, last = root.inputs[0], root.inputs[-1]
+    is_below_peak = root.op == "Sub" and last.op == "Max" and first in last.inputs
+    return last.inputs if is_below_peak else root.inputs
 
 
 def _likely_log_in(value: Value) -> Value | None:

@@ -87,6 +87,14 @@ LOGGED = {
     "the earlier gates": lambda x, w: prefix_sums(log(sigmoid(x))) - log(sigmoid(x)),
     "a gated softmax": lambda x, w: softmax(log(sigmoid(x)) + op.Sin(w)),
     "the same by hand": lambda x, w: normalised(exp(log(sigmoid(x)) + op.Sin(w))),
+    "a tempered gate": lambda x, w: softmax(2 * log(sigmoid(x)) + op.Sin(w)),
+    "a gate that is taken off again": lambda x, w: (log(sigmoid(x)) + op.Sin(w)) - log(sigmoid(x)),
+    "the same, by its logit": lambda x, w: (log(sigmoid(x)) + op.Sin(w)) - x,
+    "a gate below its peak": lambda x, w: exp((t := log(sigmoid(x)) + op.Sin(w)) - t.max()),
+    "the evidence under a gate": lambda x, w: (
+        (log(sigmoid(x)) + op.Sin(w)).reduce("ReduceLogSumExp")
+        - log(sigmoid(x)).reduce("ReduceLogSumExp")
+    ),
     "a logarithm less its exponent": lambda x, w: log(exp(x) * w) - x,
 }
 
@@ -105,6 +113,11 @@ def test_a_mask_does_not_swallow_a_log_likelihood_in_the_thousands(mode):
 
 def test_a_cross_entropy_pays_nothing_for_masks():
     model = sketch(lambda x, y: (y - 1) * log(1 - sigmoid(x)) - y * log(sigmoid(x)))
+    assert len(rewritten(model, "custom").model.graph.node) <= len(model.graph.node)
+
+
+def test_a_gate_less_its_own_maximum_pays_nothing_for_masks():
+    model = sketch(lambda x, y, w: (t := log(sigmoid(x)) + y) - op.Max(t, w))
     assert len(rewritten(model, "custom").model.graph.node) <= len(model.graph.node)
 
 
