@@ -103,7 +103,7 @@ def facts(value: Value) -> Facts:
         return _OF_ONE[op](facts(inputs[0]))
     if base := squared(value):
         return facts(base).magnitude().rising(lambda end: end * end)
-    if op == "Pow" and ((uniform(inputs[1]) or 1) % 2 == 0 or facts(inputs[0]).low > 0):
+    if op == "Pow" and ((uniform(inputs[1]) or 1) % 2 != 1 or facts(inputs[0]).low > 0):
         return NONNEGATIVE
     if op == "Sub" and is_at_least(inputs[1], inputs[0]):
         return Facts(-INF, _ABOUT_ZERO)

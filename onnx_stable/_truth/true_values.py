@@ -6,6 +6,7 @@ roundings. Where that shows, as many of the last nodes as are affordable go into
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -58,12 +59,9 @@ class TrueValues:
         feeds: Feeds,
         wanted: Sequence[Value] = (),
         form: Format | None = None,
-        *,
-        ties_masks: bool = False,
     ) -> None:
-        """If it `ties_masks`, the equal masks of the inputs round alike, and so still cancel."""
         self.referee, self.graph, self.feeds = referee, referee.graph, feeds
-        self._ties_masks = ties_masks
+        self._ties_masks = False
         self.wanted = list(wanted or self.graph.main.outputs)
         self.form = form or coarsest(self.graph.dtypes)
         self.steps = Region.of(self.graph, upstream(self.wanted)).nodes
@@ -74,7 +72,16 @@ class TrueValues:
         self.probes = 0
 
     def of(self, wanted: Sequence[Value]) -> TrueValues:
-        return TrueValues(self.referee, self.feeds, wanted, self.form, ties_masks=self._ties_masks)
+        return TrueValues(self.referee, self.feeds, wanted, self.form)
+
+    def with_tied_masks(self) -> TrueValues:
+        """The same, where the equal masks of the inputs round alike, and so still cancel."""
+        floats = filter(is_floating, self._given.values())
+        if self._ties_masks or not any((x <= MASK).any() for x in floats):
+            return self
+        tied = copy.copy(self)
+        tied._ties_masks, tied.slack, tied.probes = True, [0.0] * len(self.wanted), 0
+        return tied
 
     @property
     def values(self) -> list[Any]:

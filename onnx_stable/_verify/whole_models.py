@@ -60,12 +60,10 @@ class WholeModels:
             if error and results is not None:
                 how = "does not run as a whole here, so it was run node by node"
                 self._notes[f"the {side} model {how}: {error}"] = None
-        # Only the comparison ties masks: one that both models round alike is no fault of the edit.
-        old = Judge(TrueValues(self._referees[0], feeds, ties_masks=True), self._limit)
-        new = Judge(TrueValues(self._referees[1], feeds), self._limit)
+        old, new = (Judge(TrueValues(each, feeds), self._limit) for each in self._referees)
         try:
             if before is not None:
-                self._compare_outputs(old, before, after)
+                self._compare_outputs(old.of_edits, before, after)
             if expected and (off := new.error(after, [*map(expected.get, self._names)])).wrong:
                 self._fail("expected", f"the output {off.name} is not as expected: {off}")
             if name is not None:

@@ -215,10 +215,15 @@ def exponents_in(term: Term) -> set[Value]:
 
 def _sources_by_factor(term: Term) -> list[_Sources]:
     found = [frozenset([(_origin(value), weight > 0)]) for value, weight in term.exponent]
+    sigmoids: _Sources = frozenset()  # each is at most 1, so none cancels another
     for atom, power in term.factors:
         inner = [source for each in atom.operands for source in _sources(each)]
-        found.append(frozenset((value, is_above == (power > 0)) for value, is_above in inner))
-    return found
+        own = frozenset((value, is_above == (power > 0)) for value, is_above in inner)
+        if isinstance(atom, Logistic) and power > 0:
+            sigmoids |= own
+        else:
+            found.append(own)
+    return [*found, sigmoids]
 
 
 @memoized

@@ -9,11 +9,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from onnx_stable._analysis.facts import facts
+from onnx_stable._analysis.safeguards import results_of
 from onnx_stable._build.builder import Builder, builder_of, clip, minimum, saturated, where
 from onnx_stable._build.forms import elementwise, exponents, gaussian, reductions, scaled
 from onnx_stable._build.forms.products import log_matmul_exp_grad
 from onnx_stable._build.forms.scaled import Scaled
 from onnx_stable._build.retyping import unrounded
+from onnx_stable._graph.constants import split_constant
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import FLOAT16, FLOAT64, HALVES
 from onnx_stable._graph.formats import largest, smallest_normal
@@ -116,6 +118,10 @@ class Evaluator:
         addends = self.addends(softmax.weights)
         if len(addends) > 1:
             return exponents.sum_below_peak(addends, softmax.axes)
+        ((x, weight),) = softmax.weights.exponent
+        if abs(weight) > 1 and softmax.axes.onward_from is None and not is_multiplied(x, weight):
+            signed = self.lift_exponent(x) * math.copysign(1, weight)
+            return reductions.below_maximum(signed, softmax.axes) * abs(weight)
         return self.exponent(softmax.weights)
 
     def _simplified(self, term: Term, *, is_logged: bool = False) -> Term:
@@ -297,6 +303,12 @@ class Evaluator:
                     scale = saturated(shift) + inverse.scale_or_zero()  # the factor is 1 at most
                     return terms * scaled.multiply_out(replace(inverse, scale=scale))
         return None
+
+
+def is_multiplied(x: Value, factor: float) -> bool:
+    """By the model. Otherwise it has a power of exp(x), and the product could overflow."""
+    splits = (split_constant(each) for each in results_of(x, ("Mul", "Neg"), 8) if each.op == "Mul")
+    return any(split and abs(split[0]) == abs(factor) for split in splits)
 
 
 def _can_overflow(term: Term) -> bool:

@@ -36,6 +36,7 @@ from onnx_stable.rewriters.algebra.terms import (
     Term,
     exp_of,
     is_nonnegative,
+    plain,
     power_of_e,
     shape,
 )
@@ -47,6 +48,12 @@ _OF_COMPLEMENTS = {"ReduceMax": "ReduceMin", "ReduceMean": "ReduceMean", "Reduce
 
 def logistic(odds: Term) -> Term:
     return Logistic.term(odds.graph, odds) if odds.exponent else Term(odds.graph, 0.5)
+
+
+def _tanh_of(odds: Term) -> Term:
+    """(odds - 1) / (odds + 1), with one atom for both signs."""
+    sign = math.copysign(1, odds.exponent[-1][1])
+    return Hyperbolic.term(odds.graph, odds ** (sign / 2)) * sign
 
 
 def add(terms: Sequence[Term]) -> Term:
@@ -158,7 +165,11 @@ def _named_pair(a: Term, b: Term) -> Term | None:
 
 
 def _mirrored_softplus(a: Term, b: Term) -> Term | None:
-    """softplus(x) - x = softplus(-x)"""
+    """softplus(x) - x = softplus(-x), read from either side."""
+    if isinstance(a.sole, Softplus) and isinstance(b.sole, Softplus):
+        (logit, weight), *others = a.sole.odds.exponent
+        if not others and a.sole.odds == b.sole.odds**-1 and a.coefficient == -b.coefficient:
+            return plain(logit) * (weight * a.coefficient)
     if isinstance(a.sole, Softplus) and isinstance(b.sole, Plain):
         odds, x = a.sole.odds, exp_of(b.sole.value)
         if odds == x ** (-b.coefficient / a.coefficient):
@@ -203,6 +214,8 @@ def _gap_of_errors(a: Term, b: Term) -> Term | None:
 def _from_constant(constant: Term, other: Term) -> Term | None:
     """c - k p = (c - k) + k (1 - p), and c + k tanh x = (c - k) + 2 k sigmoid(2x), as for erf."""
     c, k = constant.coefficient, other.coefficient
+    if k == -2 * c and isinstance(other.sole, Logistic):  # 2 sigmoid(x) - 1 = tanh(x / 2)
+        return _tanh_of(other.sole.odds) * -c
     if abs(k) > abs(c):
         return None
     rest = complement(other.unit) if (c > 0) != (k > 0) else None
@@ -382,6 +395,8 @@ def _absorb(term: Term, atom: Atom, power: float) -> Term | None:
                 return add(parts) if sum(map(_degree, parts)) < before else None
         case Logistic(odds) if _holds(term, odds, -step):
             return term * (logistic(odds**-1) * odds / atom.as_term()) ** step
+        case Logistic(odds) if term.power_of(Logistic.of(graph, odds**-1)) * step <= -1:
+            return term * (odds * logistic(odds**-1) / atom.as_term()) ** step  # p / (1 - p)
         case Normal() if term.exponent:
             return without_square(term, atom, step)
         case MatMul(left, right) if power == 1:
@@ -408,9 +423,7 @@ def _absorb_pair(term: Term, atom: Atom, a: Term, b: Term, step: float) -> Term 
     """exp a / (exp a + exp b) is a sigmoid, and (exp a - exp b) / (exp a + exp b) a tanh."""
     for other, power in term.factors:
         if isinstance(other, Difference) and {*other.operands} == {a, b} and power * step <= -1:
-            growth = other.first / other.second
-            sign = math.copysign(1, growth.exponent[-1][1])
-            tanh = Hyperbolic.term(term.graph, growth ** (sign / 2)) * sign
+            tanh = _tanh_of(other.first / other.second)
             return term * (tanh * atom.as_term() / other.as_term()) ** -step
     for own, rival in sorted([(a, b), (b, a)], key=lambda pair: pair[0].is_constant):
         if _holds(term, own, -step) and (own.exponent or step < 0):

@@ -32,7 +32,7 @@ from onnx_stable.rewriters.algebra.cancelling import (
 )
 from onnx_stable.rewriters.algebra.identities import as_power_of_cosh, common_factor
 from onnx_stable.rewriters.algebra.masking import cancels_a_mask, has_opposed_masks, may_cancel_in
-from onnx_stable.rewriters.algebra.reach import reach
+from onnx_stable.rewriters.algebra.reach import is_vast, reach
 from onnx_stable.rewriters.algebra.reading import read
 from onnx_stable.rewriters.algebra.scaling import (
     averaging_softmax,
@@ -210,7 +210,8 @@ def _adds_up_to_one(term: Term) -> bool:
 def _can_be_exactly_one(term: Term) -> bool:
     """As the model has p / max(p), whose two sides are now rounded apart. A share is not."""
     totals = [a for a, n in term.factors if n < 0 and isinstance(a, Reduced | Sum)]
-    return (not totals or any(map(selects, totals))) and divides_by_its_own_part(term)
+    is_quotient = divides(term) and (not totals or any(map(selects, totals)))
+    return is_quotient and divides_by_its_own_part(term)
 
 
 def _log_of_power(evaluator: Evaluator, term: Term) -> Value | None:
@@ -334,14 +335,18 @@ def _log_of_mixture(evaluator: Evaluator, total: Sum) -> Value | None:
 def _log_of_reduction(evaluator: Evaluator, atom: Reduced) -> Value | None:
     builder, inner, axes, keep = builder_of(atom), atom.inner, atom.axes, atom.keep
     if not inner.is_nonnegative:
-        weighted = _weighted_sum(evaluator, atom)
-        return weighted[0] + log(weighted[1]) if weighted else None
+        if not (weighted := _weighted_sum(evaluator, atom)):
+            return None
+        # The size of a divisor goes into the exponent, where a mask hides which weight is larger.
+        size, sign = weighted
+        return scaled.logarithm(Scaled(sign, size), signed=divides(inner))
     if atom.op == "ReduceMean":
         return None
     if atom.op == "ReduceSum":
         return reductions.log_sum_exp(evaluator.log(inner), axes, keep)
-    op = "ReduceSum" if atom.op == "ReduceProd" else atom.op
-    result = builder.reduce(op, evaluator.log(inner), axes, keep, as_written=True)
+    if atom.op == "ReduceProd":
+        return exponents.total(evaluator.log(inner), axes, keep, is_vast=is_vast(inner))
+    result = builder.reduce(atom.op, evaluator.log(inner), axes, keep, as_written=True)
     return evaluator.unless_skipped(result, atom, evaluator.log(inner))
 
 

@@ -21,6 +21,7 @@ from onnx_stable.rewriters.algebra import terms
 from onnx_stable.rewriters.algebra.cancelling import (
     cancels_rounded_scales,
     count_of_roundings,
+    exponents_in,
     hides_a_weight,
     opposes_its_operands,
     rounds_before_it_cancels,
@@ -226,6 +227,27 @@ def cancels_a_mask(term: Term) -> bool:
     if mask.is_rounded or mask.is_logged or mask.origin is Origin.MIXED:
         return True
     return rounds_before_it_cancels(term) and (mask.is_likely or _is_separable(term))
+
+
+@memoized
+def _can_cancel_anywhere(term: Term) -> bool:
+    return has_opposed_masks(term) or any(
+        (isinstance(atom, terms.Softmax) and len(atom.weights.exponent) > 1)
+        or any(map(_can_cancel_anywhere, atom.operands))
+        for atom, _ in term.factors
+    )
+
+
+def cancels_a_shifted_mask(site: Term) -> bool:
+    """Does another mask undo that of x - max(x), which has rounded the maximum away?
+
+    Only a whole site is asked, as the exponent has to be exact in all of it or in none.
+    """
+    given = exponents_in(site)
+    masked = [*filter(mask_of, given)] if len(given) > 1 else []
+    if len(masked) < 2 or not any(map(peak_axes, masked)) or terms.is_carried(site):
+        return False
+    return _is_separable(site) and _can_cancel_anywhere(site) and not cancels_a_mask(site)
 
 
 def rounds_beside_a_mask(atom: Atom) -> bool:

@@ -179,6 +179,11 @@ def _of_atom(atom: Atom) -> Reach:
     return whole
 
 
+def is_vast(term: Term) -> bool:
+    """Can it both overflow and underflow?"""
+    return min(reach(term).large, reach(term).small) is Degree.BADLY
+
+
 def _of_far(value: Value) -> Reach:
     """Powers are everyday arithmetic, so only a Log makes one a site."""
     base, count = value.inputs[0], Facts(1, math.inf)

@@ -46,6 +46,7 @@ from onnx_stable.rewriters.algebra.cancelling import (
 )
 from onnx_stable.rewriters.algebra.identities import summands
 from onnx_stable.rewriters.algebra.masking import cancels_a_mask, mask_in, may_cancel_in
+from onnx_stable.rewriters.algebra.reach import is_vast
 from onnx_stable.rewriters.algebra.reading import raised_probability
 from onnx_stable.rewriters.algebra.saturation import with_ones_apart
 from onnx_stable.rewriters.algebra.slopes import shortfall_of, slope_of, width_of
@@ -229,13 +230,14 @@ def _scaled_atom(evaluator: Evaluator, atom: Atom) -> Scaled:
         case Reduced("ReduceProd", inner, axes, keep) if not inner.is_nonnegative:
             factors = parts(inner)
             sign = builder.op("Sign", _spread(factors)[0])
-            size = builder.reduce("ReduceSum", scaled.level(factors), axes, keep)
+            size = exponents.total(scaled.level(factors), axes, keep, is_vast=is_vast(inner))
             return Scaled(builder.reduce("ReduceProd", sign, axes, keep), size, tame=True)
         case Reduced("ReduceProd", inner, axes, keep) if evaluator.has_exact_scales:
             mantissa, scale = _spread(parts(inner))
             whole = scaled.shift_for(scale, 0)  # whose sum is exact
             rest = scaled.level(Scaled(parts(inner).mantissa and mantissa, scale - whole))
-            large, small = (builder.reduce("ReduceSum", x, axes, keep) for x in (whole, rest))
+            large = exponents.total(whole, axes, keep, is_vast=is_vast(inner))
+            small = builder.reduce("ReduceSum", rest, axes, keep)
             return scaled.times_exp(Scaled(None, large, tame=True), small)
         case Cumulative(inner, axis, exclusive, reverse):
             steps = parts(inner)

@@ -29,6 +29,7 @@ from onnx_stable.rewriters.algebra.fallbacks import (
     with_cancelled,
 )
 from onnx_stable.rewriters.algebra.logarithms import added_to_one
+from onnx_stable.rewriters.algebra.masking import cancels_a_shifted_mask
 from onnx_stable.rewriters.algebra.reach import Reach, reach, safe_exponent
 from onnx_stable.rewriters.algebra.reading import (
     LOGARITHMS,
@@ -50,7 +51,9 @@ from onnx_stable.rewriters.algebra.terms import (
     Term,
     holds_a,
     is_nonnegative,
+    power_of_e,
 )
+from onnx_stable.rewriters.algebra.unmasking import unmasked
 from onnx_stable.rewriters.rule import Fix
 
 # Nothing is huge without one of these, or without a division by something tiny.
@@ -63,10 +66,13 @@ CANCELLING_ERRORS = (
 PARTIAL = ", rearranged to keep its range; a partial cure, as"
 
 
-def _checked(root: Value, term: Term) -> Term:
+def _prepared(evaluator: Evaluator, root: Value, term: Term) -> Term:
     if divides_out_its_own_error(term):
         raise Unsupported(CANCELLING_ERRORS)
-    return filled(term, root)
+    if not cancels_a_shifted_mask(term):
+        return filled(term, root)
+    apart = unmasked(evaluator, filled(term, root))
+    return apart.rest * power_of_e(apart.offset(evaluator))
 
 
 @memoized
@@ -96,7 +102,7 @@ def stable_value(root: Value, term: Term, *, falls_back: bool = False) -> Value:
     """The term, computed safely in the root's shape. If it `falls_back`, NaN where in doubt."""
     evaluator = _evaluator(root, term, keeps_small=is_magnified(root), falls_back=falls_back)
     is_in_doubt = falls_back and doubt_in(term, False)
-    result = evaluator.value(term := _checked(root, term))
+    result = evaluator.value(term := _prepared(evaluator, root, term))
     if not is_in_doubt:
         return result
     return unless_moved(result, replace(evaluator, is_noisy=True).value(term), is_log=False)
@@ -119,7 +125,7 @@ def stable_log(root: Value, term: Term, *, falls_back: bool = False) -> Value:
     keeps_small = _holds_a_softmax(term) and any(needs(root) for needs in tests)
     evaluator = _evaluator(root, term, keeps_small=keeps_small, falls_back=falls_back)
     is_in_doubt = falls_back and doubt_in(term, True)
-    result = evaluator.log(term := _checked(root, term))
+    result = evaluator.log(term := _prepared(evaluator, root, term))
     if not term.factors and needs_its_digits_near_zero(root):
         result = 0 - (-result)  # log(exp(-0)) is 0, which decides the sign of a pole
     if not is_in_doubt and (small := added_to_one(root, term)):

@@ -26,6 +26,7 @@ from onnx_stable._build.builder import (
 )
 from onnx_stable._build.forms import exponents, scaled
 from onnx_stable._build.forms.elementwise import rounding_of_sum
+from onnx_stable._build.forms.exponents import UNIT
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.formats import largest
 from onnx_stable._graph.memo import memoized
@@ -50,8 +51,6 @@ from onnx_stable.rewriters.spellings import scaling
 
 if TYPE_CHECKING:
     from onnx_stable.rewriters.algebra.evaluation import Evaluator
-
-_UNIT = 16.0  # masks are counted in these, so that several of the largest have a finite sum
 
 
 class Unmasked(NamedTuple):
@@ -81,12 +80,12 @@ class Unmasked(NamedTuple):
         is_uneven = above and below and len(fractions) > 2
         if whole and is_guarded and len(self.masks) > 1 and (self.is_rounded or is_uneven):
             # Each apart: an inverted mask is positive, and cancels one on its own side.
-            return exponents.unless_cancelled(whole, [*sides[0], *sides[1]], True, _UNIT)
+            return exponents.unless_cancelled(whole, [*sides[0], *sides[1]], True, UNIT)
         return whole or evaluator.constant(0)
 
     def offset(self, evaluator: Evaluator) -> Value:
         """What the masks add to the logarithm."""
-        return self.total(evaluator) * _UNIT
+        return self.total(evaluator) * UNIT
 
 
 @memoized
@@ -158,7 +157,7 @@ def _split(evaluator: Evaluator, value: Value, *, is_rounded: bool) -> Unmasked:
     # Whole numbers have exact sums, so that unequal masks in the thousands cancel too.
     fraction = saturated(x) - floor(saturated(x))
     ordinary = where(abs(x) > LEAST_MASK, fraction, x)  # a NaN stays, as a mask may be dropped
-    return Unmasked(power_of_e(ordinary), (((x - ordinary) * (1 / _UNIT), 1),), is_rounded)
+    return Unmasked(power_of_e(ordinary), (((x - ordinary) * (1 / UNIT), 1),), is_rounded)
 
 
 @memoized
@@ -193,7 +192,7 @@ def _of_operands(evaluator: Evaluator, value: Value) -> Unmasked:
     if parts and not parts.is_rounded:
         rest, sizes = parts.rest, [each * weight for each, weight in parts.masks]
         if len(sizes) == 2:
-            lost = rounding_of_sum(*sizes) * _UNIT  # as of -1e4 beside -1e9
+            lost = rounding_of_sum(*sizes) * UNIT  # as of -1e4 beside -1e9
             rest = power_of_e(evaluator.exponent(rest) + lost)
         return Unmasked(rest, ((parts.total(evaluator, is_guarded=False), 1),))
     return _split(evaluator, value, is_rounded=mask.sums > 0)
@@ -300,7 +299,7 @@ def _of_atom(evaluator: Evaluator, atom: Atom) -> Unmasked:
     def lowered(peak_of: Callable[[Sequence[Value]], Value]) -> tuple[Value, tuple[Term, ...]]:
         masks = [_mask_where_present(evaluator, each) for each in operands]
         peak = peak_of(masks)
-        gaps = [(mask - saturated(peak)) * _UNIT for mask in masks]
+        gaps = [(mask - saturated(peak)) * UNIT for mask in masks]
         if getattr(atom, "op", "") in ("Min", "ReduceMin"):  # or a rest of 0 would meet infinity
             gaps = [minimum(gap, largest(gap.dtype)) for gap in gaps]
         return peak, tuple(map(operator.mul, rests, map(power_of_e, gaps)))
@@ -330,7 +329,7 @@ def _of_atom(evaluator: Evaluator, atom: Atom) -> Unmasked:
             mask = _mask_where_present(evaluator, first)
             peak = builder.reduce("ReduceMax", mask, axes)
             gap, lesser = _with_lesser_masks(evaluator, first, mask - saturated(peak), axes)
-            inner = first.rest * power_of_e(gap * _UNIT)
+            inner = first.rest * power_of_e(gap * UNIT)
             peaks = tuple((builder.drop_axes(each, axes, keep), 1.0) for each in (peak, lesser))
             return Unmasked(terms.Reduced.term(graph, op, inner, axes, keep), peaks, is_rounded)
         case terms.Reduced(op, _, axes, keep):

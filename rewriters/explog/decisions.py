@@ -123,7 +123,8 @@ def _compared(decision: Value) -> Value:
     sides, can_tie = _sides(decision), _can_tie(decision)
     builder, terms, dtype = builder_of(decision), [*map(whole, sides)], sides[0].dtype
     is_inexact = can_tie and any(map(is_coarse, sides))
-    evaluator = evaluator_for(sides[0], math.prod(terms[1:], start=terms[0]), falls_back=is_inexact)
+    both = math.prod(terms[1:], start=terms[0])
+    evaluator = evaluator_for(sides[0], both, falls_back=is_inexact, drops_vast_weights=True)
     lead = _lead(evaluator, _without_common_masks(evaluator, terms), are_close=is_inexact)
     is_overruled = abs(lead) > _ROUNDINGS * (format_of(lead.dtype) or SINGLE).roundoff
     if not (is_inexact or _is_lost_inside(decision)):

@@ -92,7 +92,8 @@ def cancelled_log(root: Value) -> Value | None:
         found = _masked_log_in(x := root.inputs[0])
         term = found and log_argument(found)
         is_normalised = term and isinstance(term.sole, Softmax) and x.op != "Log"
-        return _likely_log_in(x) if is_normalised else found  # no row of it is all masks
+        is_alone = sum(v.op in LOGARITHMS for v in upstream([x], _masked_log_in, _MOST_HELD)) == 1
+        return _likely_log_in(x) if is_normalised and is_alone else found  # no row is all masks
     if root.op in _SUMMING:
         return _likely_log_in(root) if len(mask_of(root).signs) > 1 else None
     if len(root.inputs) == 2 and not (mask_of(root.inputs[1]) and mask_of(root.inputs[0])):
@@ -247,7 +248,7 @@ def _mirrored_formula(root: Value) -> list[Value]:
     # A site after it would round to float16 what the CPU provider had kept in float32, or make
     # a plausible number of a difference that is still wrong.
     is_inexact = root.dtype == FLOAT16 or (
-        is_float(root) and any(map(is_coarse, starts and root.inputs))
+        is_float(root) and any(is_coarse(x) or reach(read(x)).worst for x in starts and root.inputs)
     )
     parts += downstream(starts, lambda v: v.dtype == FLOAT16 or is_inexact, _MOST_HELD)
     # Nor may the exact form of a probability meet the one that is held.

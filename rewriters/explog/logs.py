@@ -156,7 +156,8 @@ def _log_of_normaliser(root: Value) -> _Site | None:
         is_share = above and term.is_nonnegative and share_of(split_extent(term)[0])
         if as_log_of_increment(root) and not (is_named or odds_of_share(term)):
             return None  # its own rule keeps the digits of a small increment
-        if is_share or (is_large and (is_named or _has_a_total(total))):
+        is_logit = above and joined.factors and not term.factors
+        if is_share or is_logit or (is_large and (is_named or _has_a_total(total))):
             return _Site(root, term, sign, total)
     return None
 

@@ -20,7 +20,14 @@ from onnx_stable.rewriters.algebra.cancelling import (
     share_of,
 )
 from onnx_stable.rewriters.algebra.identities import summands
-from onnx_stable.rewriters.algebra.reach import Degree, Reach, is_activation, reach, safe_exponent
+from onnx_stable.rewriters.algebra.reach import (
+    Degree,
+    Reach,
+    is_activation,
+    is_vast,
+    reach,
+    safe_exponent,
+)
 from onnx_stable.rewriters.algebra.reading import follows_exponential, read
 from onnx_stable.rewriters.algebra.rounding import divides_out_its_own_error, is_coarse
 from onnx_stable.rewriters.algebra.sites import DIVIDING, GROWING, reach_at, value_fix
@@ -52,11 +59,23 @@ def _outweighs(huge: Reach, tiny: Reach, root: Value) -> bool:
     return root.op == "Div" and tiny.small is Degree.BADLY and far < huge.level.high < math.inf
 
 
+def _move_together(root: Value) -> bool:
+    """As exp(x) and sigmoid(x) do, so that the one is never tiny where the other is huge."""
+    a, b = map(read, root.inputs)
+    factors = a, b**-1 if root.op == "Div" else b
+    trends = {(x, weight > 0) for each in factors for x, weight in each.exponent}
+    for atom, power in (factor for each in factors for factor in each.factors):
+        if not isinstance(atom, terms.Logistic | terms.Softplus) or power < 0:
+            return False
+        trends |= {(x, weight > 0) for x, weight in atom.odds.exponent}
+    return len(trends) == 1
+
+
 def _huge_meets_tiny(root: Value) -> bool:
     # Weights are told at a glance, which saves walking back from the other operand.
     if not all(each.op for each in root.inputs) or not all(map(follows_exponential, root.inputs)):
         return False
-    if squared(root) or not (term := _read_through(root)):  # one value is never both
+    if squared(root) or not (term := _read_through(root)) or _move_together(root):
         return False
     a, b = map(reach_at, root.inputs)
     b = b.reciprocal() if root.op == "Div" else b
@@ -111,7 +130,8 @@ def _divides_by_exponential(root: Value) -> bool:
     if not follows_exponential(divisor) or not _read_through(root):
         return False
     size = reach_at(divisor)
-    if size.small is Degree.BADLY and is_coarse(divisor):
+    can_vanish = size.small is Degree.BADLY or terms.holds_a(read(divisor), terms.Hyperbolic)
+    if can_vanish and is_coarse(divisor):
         return True
     return size.large is Degree.BADLY and divisor.dtype == FLOAT16
 
@@ -141,8 +161,7 @@ def _multiplies_a_huge_quotient(product: Value) -> bool:
 def _multiplies_extreme_quotients(product: Value) -> bool:
     """As in importance sampling. One that is mended can be a true 0, and the others undo that."""
     term = _site_at(without_moves(product.inputs[0]))
-    is_extreme = term is not None and min(reach(term).large, reach(term).small) is Degree.BADLY
-    return is_extreme and _read_through(product) is not None
+    return term is not None and is_vast(term) and _read_through(product) is not None
 
 
 @memoized

@@ -26,6 +26,7 @@ _ORDINARY = _LIMIT / 4
 _TOTALS = ("CumSum", "ReduceL1", "ReduceSum")
 _ADDING = ARITHMETIC - {"Mul", "Div"}
 _KEEPING = SELECTING | {*_TOTALS, "Abs", "Mul", "Neg", "ReduceMax", "ReduceMean", "Relu", "Where"}
+_KEEPING |= {"AveragePool", "GlobalAveragePool", "Pad", "Trilu"}
 
 
 @memoized

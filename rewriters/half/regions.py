@@ -14,7 +14,15 @@ from onnx_stable._build.retyping import lifted, recomputed, unrounded, widened
 from onnx_stable._graph.constants import is_fixed, split_constant, uniform
 from onnx_stable._graph.dtypes import FLOAT16, FLOAT32, HALVES
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import ADDITIONS, ARITHMETIC, CASTING, CONTRACTIONS, SUMS, VIEWS
+from onnx_stable._graph.operators import (
+    ADDITIONS,
+    ARITHMETIC,
+    CASTING,
+    CONTRACTIONS,
+    SELECTING,
+    SUMS,
+    VIEWS,
+)
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.half import moments
 from onnx_stable.rewriters.half.large_results import Source, carried
@@ -25,6 +33,7 @@ from onnx_stable.rewriters.spellings import multiple
 
 _LARGEST_SAFE_BASE = 4.0  # sums of squares of such numbers are far from overflow
 _POWERS = ("Mul", "Pow", "ReduceSumSquare", *sorted(CONTRACTIONS))
+_KEEPING_SIZE = ARITHMETIC | SELECTING | {"Pad"}
 _TOTALS = SUMS | {"ReduceSumSquare", "AveragePool", "GlobalAveragePool"}
 
 
@@ -51,7 +60,7 @@ def _summands(value: Value) -> tuple[Value, ...]:
         return ()
     is_power = value.op == "Pow" and (uniform(value.inputs[1]) or 0) >= 1
     is_total = value.op in _TOTALS or moments.is_plain_sum(value)
-    return data(value) if is_power or is_total or value.op in ARITHMETIC else ()
+    return data(value) if is_power or is_total or value.op in _KEEPING_SIZE else ()
 
 
 def _wide_summands(value: Value) -> tuple[Value, ...]:
@@ -81,7 +90,9 @@ def _averages(value: Value) -> bool:
     if value.op in ("Mul", "Div"):
         totals = [without_casts(each) for each in data(value)]
         return any(each.op in ("ReduceSum", "ReduceSumSquare") for each in totals) or (
-            any(map(is_fixed, totals)) and any(each.op in CONTRACTIONS for each in totals)
+            any(map(is_fixed, totals))
+            and abs(multiple(value).scale) <= 1
+            and any(each.op in CONTRACTIONS for each in totals)
         )
     return value.op == "ReduceMean"
 
@@ -197,7 +208,8 @@ def _standardised(root: Value) -> Fix | None:
 def _quotient(root: Value) -> Fix | None:
     """Of more than squares: a cosine, a weighted mean, an overlap, linear attention."""
     region = region_before(root) if root.dtype == FLOAT16 else []
-    if all(map(_in_region, region[1:])):
+    # A power such as the 0.75 of a local response norm ends none of the patterns.
+    if all(map(_in_region, region if root.op == "Pow" else region[1:])):
         return None
     return _with_more(root, set(region), lambda value: lifted(unrounded(value)))
 
@@ -228,9 +240,9 @@ _NORMS = (
 def _source_at(root: Value) -> Source | None:
     for finder in _NORMS:
         if root.op in finder.roots and isinstance(fix := finder.find(root), Fix):
-            return Source(
-                fix, _SQUARES.holds(root) or (finder.find is _quotient and root.op != "Sqrt")
-            )
+            is_quotient = finder.find is _quotient and root.op != "Sqrt"
+            is_over_squares = root.op == "Div" and _SQUARES.holds(root.inputs[1])
+            return Source(fix, _SQUARES.holds(root) or is_quotient or is_over_squares)
     return None
 
 

@@ -93,6 +93,17 @@ def test_a_known_form_gets_its_rule_and_nothing_dearer():
     assert [(each.kind, each.action) for each in result.changes] == [(Kind.RULE, "log-sigmoid")]
 
 
+def test_no_remedy_gives_a_padded_row_a_wrong_number():
+    body = "w = Softplus(y) a = Add(x, w) b = Sub(a, z) c = Sub(x, z) p = Sigmoid(b) q = Sigmoid(c)"
+    inputs = "float[2] x, float[2] y, float[2] z"
+    model = parsed(f"g ({inputs}) => (float[2] out) {{ {body} d = Sub(p, q) out = Log(d) }}")
+    feeds = {"x": [-1e9, 1], "y": [0, 0], "z": [-1e9, 0]}
+    feeds = {name: np.array(each, np.float32) for name, each in feeds.items()}
+    repaired = onnx_stable.repair(model, feeds).model.SerializeToString()
+    padded = onnxruntime.InferenceSession(repaired).run(None, feeds)[0][0]
+    assert padded == -np.inf or padded == pytest.approx(np.log(2 / 3 - 1 / 2), rel=1e-4)
+
+
 def test_a_big_weight_stays_as_it_is():
     table = np.tile(np.abs(weight(0, 1e5)), (5, 5))
     model = with_weights(

@@ -97,6 +97,9 @@ QUOTIENTS = {
     "dice": lambda x: 2 * (sigmoid(x) * (t := abs_(x * 100))).sum() / (sigmoid(x).sum() + t.sum()),
     "with a bias": lambda x: (x * (x + 3) + x) / (abs_(x) + 1),
     "overlap": overlap,
+    "over a neighbour's square": lambda x: (
+        x / (op.Pad(op.Slice(x * x, [1], [6], [1]), [0, 1, 0, 0]) + 1) ** 0.75
+    ),
     "linear attention": linear_attention,
 }
 
@@ -105,6 +108,21 @@ QUOTIENTS = {
 def test_products_and_sums_on_their_way_to_a_quotient(form, provider):
     result = assert_fixed(sketch(form, F16), {"x": X}, "standard", provider, rtol=4e-3)
     assert [site.rule for site in result.sites] == ["half-norm"]
+
+
+def test_a_local_response_norm(provider):
+    def pooled(squares):
+        padded = op.Pad(squares.unsqueeze(1), [0, 0, 1, 0, 0, 1])
+        return op.Squeeze(op.AveragePool(padded, kernel_shape=[3]), [1])
+
+    def by_matrix(squares):
+        return squares @ (abs(np.subtract.outer(range(6), range(6))) < 2).astype(F16) / 3
+
+    def norm(mean):
+        return sketch(lambda x: x / (mean(x * x) * 1e-4 + 1) ** 0.75, F16)
+
+    model, like = norm(pooled), norm(by_matrix)
+    assert_fixed(model, {"x": X}, "standard", provider, like=like, rtol=4e-3)
 
 
 VARIANCES = {
@@ -169,6 +187,7 @@ def test_other_differences_of_moments_keep_their_value(form, provider):
         lambda x: (e := exp(x - x.max())) / e.sum(),
         lambda x: (p := sigmoid(x @ WEIGHTS) + 0.5) / p.sum(),
         lambda x: (x + x @ WEIGHTS) / (abs_(x) + 1),
+        lambda x: op.Clip((x @ x.T) * -3, -1, 1),
     ],
 )
 def test_healthy_forms_are_left(form):

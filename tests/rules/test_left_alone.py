@@ -162,3 +162,8 @@ def test_unknown_rule_is_an_input_error():
 @pytest.mark.parametrize("form", [op.Sqrt, lambda gap: log(gap**-0.5)])
 def test_a_root_of_what_overflows_only_below_zero_is_no_site(form):
     assert not rewritten(sketch(lambda x, y: form(x - exp(y)))).sites
+
+
+@pytest.mark.parametrize("form", [lambda x: sigmoid(x) * exp(x), lambda x: exp(-x) / exp(x)])
+def test_factors_that_rise_and_fall_together_are_no_site(form):
+    assert rewritten(sketch(form)).sites == []

@@ -283,6 +283,16 @@ ONCE_FAILED = {
     "a difference of two logarithms, as a weight": 100575,
     "an increment that a site rounds anew": 104823,
     "a float16 product less itself": 103001,
+    "a product of vast exponentials": 100662,
+    "the same, as a factor": 108842,
+    "a softmax of squares, whose exponents overflow": 104821,
+    "vast weights beside vast exponents, in a sum": 96238,
+    "the same, in a prefix sum": 108349,
+    "divisors of both signs under a mask": 100001,
+    "a comparison with a weight that has overflowed": 109670,
+    "a sum with a root, which cannot cancel": 108235,
+    "a logarithm beside a product less its mirror image": 106867,
+    "a tiny exponent beside the two sigmoids of a slope": 109802,
 }
 
 

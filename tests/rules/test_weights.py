@@ -74,6 +74,29 @@ def test_two_masks_cancel_and_leave_the_weight(name, mode):
     assert_fixed(sketch(lambda x, y, w: PAIRED[name](x, y, op.Abs(w)), shape=(1, 3)), feeds, mode)
 
 
+def shifted(x):
+    return exp(x - x.max())
+
+
+SHIFTED = {
+    "an importance weight": lambda x, y: shifted(x) / shifted(y),
+    "its logarithm": lambda x, y: log(shifted(x) / exp(y)),
+    "a gated one": lambda x, y: sigmoid(x) / shifted(y),
+    "a posterior": lambda x, y: shifted(x) / (shifted(x) + exp(y)),
+    "a product of experts": lambda x, y: normalised(exp(x) * shifted(y)),
+    "the same from logarithms": lambda x, y: softmax(log(softmax(x)) + log(softmax(y))),
+    "a contrast": lambda x, y: softmax(log(softmax(x)) - 0.5 * log(softmax(y))),
+}
+
+
+@pytest.mark.parametrize("name", SHIFTED)
+def test_the_masks_of_two_inputs_leave_their_maxima(name, mode):
+    m = -1e9
+    x, y = [[m, 1, m], [m, 2.5, 2], [2, m, m]], [[0.5, m, m], [1.3, m, m], [0.7, m, m]]
+    feeds = {"x": np.array(x, F32), "y": np.array(y, F32)}
+    assert_fixed(sketch(SHIFTED[name], shape=(3, 3)), feeds, mode)
+
+
 def test_a_pooled_projection_is_mended_with_its_softplus(mode):
     model = sketch(
         lambda x, w: (softplus(x) * w) @ np.ones((3, 1)) / softplus(x).sum(), shape=(1, 3)

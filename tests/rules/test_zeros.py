@@ -181,3 +181,20 @@ def test_a_quotient_with_a_limit_reads_one_probability_on_both_sides(above, mode
 def test_a_weight_on_a_quotient_that_is_mended_as_a_whole_does_not_hold_it(mode):
     model = sketch(lambda x, y: (cdf(x + 1) - cdf(x)) / (1 - cdf(x)) * y, shape=(1, 3))
     assert_fixed(model, {"x": row(5, 3, 0), "y": row(2, 3, 4)}, mode)
+
+
+def logit(p):
+    return log(p) - log(1 - p)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x: (2 * sigmoid(x) - 1) / log(sigmoid(x) / (1 - sigmoid(x))),
+        lambda x: log(logit(sigmoid(x)) / (2 * sigmoid(x) - 1)),
+        lambda x: logit(sigmoid(x)) / (sigmoid(x) - 0.5),
+    ],
+)
+def test_a_logit_and_a_centred_sigmoid_reach_zero_together(form, mode):
+    feeds = {"x": row(1.09e-3, -2.35e-3, 1e-6, 3, 30, -120)}
+    assert_fixed(sketch(form, shape=(1, 6)), feeds, mode)

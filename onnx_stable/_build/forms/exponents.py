@@ -16,6 +16,7 @@ from onnx_stable._graph.dtypes import FLOAT64
 from onnx_stable._graph.formats import SINGLE, format_of
 from onnx_stable._graph.values import Value
 
+UNIT = 16.0  # vast exponents are counted in these, so that several have a finite sum
 _LARGEST_FITTING = 100.0  # beyond it a sum stands for 0 or infinity, or is a large logarithm
 
 
@@ -30,6 +31,12 @@ def _with_rounding(addends: Sequence[Value]) -> tuple[Value, Value]:
 def exact_sum(addends: Sequence[Value]) -> Value:
     total, lost = _with_rounding(addends)
     return total + lost
+
+
+def total(x: Value, axes: Axes, keep: bool, *, is_vast: bool) -> Value:
+    """Along the axes. Vast addends of both signs have partial sums that overflow."""
+    unit = UNIT if is_vast else 1
+    return builder_of(x).reduce("ReduceSum", x * (1 / unit), axes, keep) * unit
 
 
 def rounding_of_difference(above: Sequence[Value], below: Sequence[Value]) -> Value:

@@ -34,13 +34,13 @@ def _peak(x: Value, axes: Axes) -> Value:
     return scaled.shift_for(peak, 0) if isinstance(axes.given, Value) else saturated(peak)
 
 
-def _below_maximum(x: Value, axes: Axes) -> Value:
+def below_maximum(x: Value, axes: Axes) -> Value:
     return x - _peak(x, axes)
 
 
 def _log_softmax(x: Value, axes: Axes) -> Value:
     # x - logsumexp(x) would lose log 2 when two logits are 1e8.
-    below = _below_maximum(x, axes)
+    below = below_maximum(x, axes)
     return below - log(builder_of(x).reduce("ReduceSum", exp(below), axes))
 
 
@@ -58,9 +58,7 @@ def log_of_shares(terms: Scaled, axes: Axes) -> Value:
     builder = builder_of(terms.any_part)
     peak = builder.reduce("ReduceMax", scaled.level(terms), axes)
     shift = where(abs(peak) > largest(peak.dtype), 0, floor(peak))
-    below = _below_maximum(
-        scaled.level(Scaled(terms.mantissa, terms.scale_or_zero() - shift)), axes
-    )
+    below = below_maximum(scaled.level(Scaled(terms.mantissa, terms.scale_or_zero() - shift)), axes)
     wins = floor(minimum(exp(below), 1))
     others, ties = (builder.reduce("ReduceSum", each, axes) for each in (exp(below) - wins, wins))
     return below - log1p(others + (ties - 1))
@@ -77,7 +75,7 @@ def softmax(x: Value, axes: Axes, *, by_hand: bool) -> Value:
 def gradual_softmax(x: Value, axes: Axes) -> Value:
     """Without the operator, which flushes a subnormal share that a large factor could lift."""
     builder = builder_of(x)
-    terms = exp(_below_maximum(x, axes))
+    terms = exp(below_maximum(x, axes))
     return labelled("Softmax", terms / builder.reduce("ReduceSum", terms, axes), x)
 
 

@@ -211,4 +211,6 @@ def total(x: Scaled, axes: Axes, keep: bool | Reference, op: str = "ReduceSum") 
     builder = builder_of(x.any_part)
     terms, shift = shifted(x, axes, op if op == "ReduceMin" else "ReduceMax")
     mantissa = builder.reduce(op, terms, axes, keep, as_written=True)
+    if x.mantissa and x.scale and not x.tame:  # a huge scale has no room for a weight's size
+        mantissa = saturated(mantissa)
     return Scaled(mantissa, builder.drop_axes(shift, axes, keep), tame=True)
