@@ -239,13 +239,13 @@ def _can_cancel_anywhere(term: Term) -> bool:
 
 
 def cancels_a_shifted_mask(site: Term) -> bool:
-    """Does another mask undo that of x - max(x), which has rounded the maximum away?
+    """Does another mask undo that of x - max(x) or LogSoftmax(x), which has lost its shift?
 
     Only a whole site is asked, as the exponent has to be exact in all of it or in none.
     """
     given = exponents_in(site)
-    masked = [*filter(mask_of, given)] if len(given) > 1 else []
-    if len(masked) < 2 or not any(map(peak_axes, masked)) or terms.is_carried(site):
+    masks = [*filter(None, map(mask_of, given))] if len(given) > 1 else []
+    if len(masks) < 2 or not any(each.sums for each in masks) or terms.is_carried(site):
         return False
     return _is_separable(site) and _can_cancel_anywhere(site) and not cancels_a_mask(site)
 

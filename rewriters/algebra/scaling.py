@@ -328,12 +328,15 @@ def _chosen(condition: Value, a: Scaled, b: Scaled) -> Scaled:
 
 
 def _softplus(x: Value) -> Scaled:
-    """Below the edge it is exp(x) (1 - exp(x) / 2). Above, it fits even float16."""
+    """Below the edge it is exp(x) (1 - exp(x) / 2). Above, it fits even float16.
+
+    The scale is x itself, as a mask would swallow anything that is added to it.
+    """
     edge = 40 if x.dtype == FLOAT64 else 8
-    mantissa = elementwise.softplus(maximum(x, -edge))
+    mantissa = elementwise.softplus(maximum(x, -edge)) / exp(clip(x, -edge, 0))
     if x.dtype != FLOAT64:
         mantissa *= (1 + math.exp(-edge) / 2) - exp(minimum(x, -edge)) * 0.5
-    return Scaled(mantissa, minimum(x + edge, 0))
+    return Scaled(mantissa, minimum(x, 0))
 
 
 def _exponential_gap(a: Value, b: Value, width: Value | None) -> Scaled:

@@ -95,12 +95,12 @@ def test_a_known_form_gets_its_rule_and_nothing_dearer():
 
 def test_no_remedy_gives_a_padded_row_a_wrong_number():
     body = "w = Softplus(y) a = Add(x, w) b = Sub(a, z) c = Sub(x, z) p = Sigmoid(b) q = Sigmoid(c)"
-    inputs = "float[2] x, float[2] y, float[2] z"
-    model = parsed(f"g ({inputs}) => (float[2] out) {{ {body} d = Sub(p, q) out = Log(d) }}")
+    inputs = "float[1, 2] x, float[1, 2] y, float[1, 2] z"
+    model = parsed(f"g ({inputs}) => (float[1, 2] out) {{ {body} d = Sub(p, q) out = Log(d) }}")
     feeds = {"x": [-1e9, 1], "y": [0, 0], "z": [-1e9, 0]}
-    feeds = {name: np.array(each, np.float32) for name, each in feeds.items()}
+    feeds = {name: np.array([each], np.float32) for name, each in feeds.items()}
     repaired = onnx_stable.repair(model, feeds).model.SerializeToString()
-    padded = onnxruntime.InferenceSession(repaired).run(None, feeds)[0][0]
+    padded = onnxruntime.InferenceSession(repaired).run(None, feeds)[0][0, 0]
     assert padded == -np.inf or padded == pytest.approx(np.log(2 / 3 - 1 / 2), rel=1e-4)
 
 

@@ -81,6 +81,7 @@ def shifted(x):
 SHIFTED = {
     "an importance weight": lambda x, y: shifted(x) / shifted(y),
     "its logarithm": lambda x, y: log(shifted(x) / exp(y)),
+    "from stable logarithms": lambda x, y: exp(op.LogSoftmax(x)) / exp(op.LogSoftmax(y)),
     "a gated one": lambda x, y: sigmoid(x) / shifted(y),
     "a posterior": lambda x, y: shifted(x) / (shifted(x) + exp(y)),
     "a product of experts": lambda x, y: normalised(exp(x) * shifted(y)),
