@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable
 
 from onnx_stable._analysis.idioms import as_log_of_increment, without_casts
 from onnx_stable._analysis.safeguards import readers_of, results_of
@@ -105,9 +106,15 @@ def cancelled_log(root: Value) -> Value | None:
     ):
         return None
     found = _masked_log_in(root)
-    own = exponents_in(term) if found and (term := log_argument(found)) else set()
-    is_same_mask = all(mask_of(x).sums or mask_of(x).is_logged or x in own for x in _rivals(root))
+    own = _masked_sources(exponents_in(term) if found and (term := log_argument(found)) else ())
+    is_same_mask = all(
+        mask_of(x).sums or mask_of(x).is_logged or own & _masked_sources([x]) for x in _rivals(root)
+    )
     return found if is_same_mask else _likely_log_in(root)
+
+
+def _masked_sources(values: Iterable[Value]) -> set[Value]:
+    return {each for value in values for each in upstream([value], mask_of, _NEARBY)}
 
 
 def _rivals(root: Value) -> tuple[Value, ...]:

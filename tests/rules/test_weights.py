@@ -119,6 +119,7 @@ LOGGED = {
         (log(sigmoid(x)) + op.Sin(w)).reduce("ReduceLogSumExp")
         - log(sigmoid(x)).reduce("ReduceLogSumExp")
     ),
+    "a normaliser, from tempered logits": lambda x, w: x * 0.5 - log(softmax(x * 0.5)),
     "a logarithm less its exponent": lambda x, w: log(exp(x) * w) - x,
 }
 
