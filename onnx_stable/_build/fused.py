@@ -10,8 +10,9 @@ from typing import Any
 
 import onnx
 
-from onnx_stable._build.builder import CAST_LIKE_OPSET, Builder, InGraph, builder_of
+from onnx_stable._build.builder import Builder, InGraph, builder_of
 from onnx_stable._build.emit import Writer
+from onnx_stable._build.node_table import CAST_LIKE_OPSET
 from onnx_stable._graph import dims
 from onnx_stable._graph.dims import Axes, Shape, broadcast
 from onnx_stable._graph.dtypes import FLOAT32

@@ -72,6 +72,7 @@ class _Loss(enum.IntEnum):
     UNKNOWN = 2
 
 
+@memoized
 def doubt_in(term: Term, is_logged: bool) -> str:
     """Why the site needs the model's own value beside it, if it does."""
     if term.is_simple:

@@ -57,6 +57,7 @@ from onnx_stable.rewriters.algebra.terms import (
 from onnx_stable.rewriters.algebra.unmasking import below_peak, is_nan_if_all_masked, unmasked
 
 _ORDINARY_FACTOR = 9.0  # as a logarithm
+_NEARBY = 8
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ class Evaluator:
         if len(addends) > 1:
             return exponents.sum_below_peak(addends, softmax.axes)
         ((x, weight),) = softmax.weights.exponent
-        if abs(weight) > 1 and softmax.axes.onward_from is None and not is_multiplied(x, weight):
+        if abs(weight) > 1 and softmax.axes.onward_from is None and not _is_multiplied(x, weight):
             signed = self.lift_exponent(x) * math.copysign(1, weight)
             return reductions.below_maximum(signed, softmax.axes) * abs(weight)
         return self.exponent(softmax.weights)
@@ -305,9 +306,10 @@ class Evaluator:
         return None
 
 
-def is_multiplied(x: Value, factor: float) -> bool:
+def _is_multiplied(x: Value, factor: float) -> bool:
     """By the model. Otherwise it has a power of exp(x), and the product could overflow."""
-    splits = (split_constant(each) for each in results_of(x, ("Mul", "Neg"), 8) if each.op == "Mul")
+    near = results_of(x, ("Mul", "Neg"), _NEARBY)
+    splits = (split_constant(each) for each in near if each.op == "Mul")
     return any(split and abs(split[0]) == abs(factor) for split in splits)
 
 

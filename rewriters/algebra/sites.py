@@ -81,6 +81,7 @@ def _holds_a_softmax(term: Term) -> bool:
     return holds_a(term, Softmax) or any(map(_holds_a_softmax, inner))
 
 
+@memoized
 def _divides_by_what_cancels(term: Term) -> bool:
     """As p @ (q / p).T does. A weight may have overflowed, or lose its size to a vast exponent."""
     cancels = not (term.is_simple or raised_share(term)) and divides_by_its_own_part(term)

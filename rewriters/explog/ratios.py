@@ -86,13 +86,14 @@ def _huge_meets_tiny(root: Value) -> bool:
         is_bare |= _undoes_a_decay(term)
         if root.op == "Div" or a.inverted or b.inverted or is_bare or not reach(term).large:
             return True
-    return _is_a_weighted_average(root) or _completes_sigmoid_gradient(root)
+    is_average = root.op == "Div" and _is_a_weighted_average(root)
+    return is_average or _completes_sigmoid_gradient(root)
 
 
 def _is_a_weighted_average(root: Value) -> bool:
     """(p * w) @ v / sum(p), whose numerator passes for an activation but vanishes with p."""
     above, below = map(read, root.inputs)
-    if root.op != "Div" or not reach(above).small or reach(below).small is not Degree.BADLY:
+    if not reach(above).small or reach(below).small is not Degree.BADLY:
         return False
     return bool(exponents_in(above) & exponents_in(below)) and not may_lose_digits(above, True)
 

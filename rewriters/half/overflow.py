@@ -25,8 +25,8 @@ _LIMIT = largest(FLOAT16)
 _ORDINARY = _LIMIT / 4
 _TOTALS = ("CumSum", "ReduceL1", "ReduceSum")
 _ADDING = ARITHMETIC - {"Mul", "Div"}
-_KEEPING = SELECTING | {*_TOTALS, "Abs", "Mul", "Neg", "ReduceMax", "ReduceMean", "Relu", "Where"}
-_KEEPING |= {"AveragePool", "GlobalAveragePool", "Pad", "Trilu"}
+_POOLS = ("AveragePool", "GlobalAveragePool", "ReduceMax", "ReduceMean")
+_KEEPING = SELECTING | {*_TOTALS, *_POOLS, "Abs", "Mul", "Neg", "Pad", "Relu", "Trilu", "Where"}
 
 
 @memoized

@@ -134,11 +134,8 @@ def _by_windows(x: Scaled, axis: int, *, exclusive: bool, reverse: bool) -> Scal
         sums = window.summed(axis - (axis < 0))
     start, end = (0, -1) if exclusive != reverse else (1, END)
     trimmed = (builder.slice(each, axis, start, end) for each in sums)
-    result = Partial(*(assume_shape(each, shape) for each in trimmed))
-    is_weighted = x.mantissa and x.scale and not x.tame  # a huge level has no room for its size
-    return (
-        result._replace(mantissa=saturated(result.mantissa)) if is_weighted else result
-    ).as_scaled()
+    mantissa, level = (assume_shape(each, shape) for each in trimmed)
+    return Partial(saturated(mantissa) if x.can_sum_to_infinity else mantissa, level).as_scaled()
 
 
 def _range(builder: Builder, end: int, step: int = 1) -> Value:

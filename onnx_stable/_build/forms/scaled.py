@@ -26,6 +26,7 @@ from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import BOOL
 from onnx_stable._graph.formats import SINGLE, format_of
+from onnx_stable._graph.operators import SUMS
 from onnx_stable._graph.values import Reference, Value
 
 # These sizes suit float16, so that a form stays right if the model is converted afterwards.
@@ -50,6 +51,11 @@ class Scaled:
         part = self.mantissa or self.scale
         assert part is not None
         return part
+
+    @property
+    def can_sum_to_infinity(self) -> bool:
+        """In the mantissa alone: a huge scale has no room to take over the size of a weight."""
+        return bool(self.mantissa and self.scale) and not self.tame
 
     def mantissa_or_one(self) -> Value:
         return self.mantissa or builder_of(self.any_part).constant(1, self.any_part.dtype)
@@ -211,6 +217,5 @@ def total(x: Scaled, axes: Axes, keep: bool | Reference, op: str = "ReduceSum") 
     builder = builder_of(x.any_part)
     terms, shift = shifted(x, axes, op if op == "ReduceMin" else "ReduceMax")
     mantissa = builder.reduce(op, terms, axes, keep, as_written=True)
-    if x.mantissa and x.scale and not x.tame:  # a huge scale has no room for a weight's size
-        mantissa = saturated(mantissa)
+    mantissa = saturated(mantissa) if op in SUMS and x.can_sum_to_infinity else mantissa
     return Scaled(mantissa, builder.drop_axes(shift, axes, keep), tame=True)
