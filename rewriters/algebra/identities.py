@@ -299,6 +299,14 @@ def as_power_of_cosh(term: Term) -> tuple[Term, float, float] | None:
     return None
 
 
+def as_odds(term: Term) -> Term | None:
+    """exp(x), for p / (1 - p) under a logarithm. In a sum, p may yet cancel against an addend."""
+    match term.factors:
+        case ((Logistic(a), power), (Logistic(b), other)) if b == a**-1 and power == -other:
+            return term.without(*dict(term.factors)) * a**power
+    return None
+
+
 def _one_minus_tanh_squared(base: Term) -> Term | None:
     growth = _tanh_argument(base)
     return growth and logistic(growth**2) * logistic(growth**-2) * 4
@@ -395,8 +403,6 @@ def _absorb(term: Term, atom: Atom, power: float) -> Term | None:
                 return add(parts) if sum(map(_degree, parts)) < before else None
         case Logistic(odds) if _holds(term, odds, -step):
             return term * (logistic(odds**-1) * odds / atom.as_term()) ** step
-        case Logistic(odds) if term.power_of(Logistic.of(graph, odds**-1)) * step <= -1:
-            return term * (odds * logistic(odds**-1) / atom.as_term()) ** step  # p / (1 - p)
         case Normal() if term.exponent:
             return without_square(term, atom, step)
         case MatMul(left, right) if power == 1:

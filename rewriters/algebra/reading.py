@@ -38,7 +38,7 @@ from onnx_stable._graph.shapes import (
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra import contractions
 from onnx_stable.rewriters.algebra.cancelling import divides_by_its_own_part
-from onnx_stable.rewriters.algebra.identities import add, logistic, reduce, simplify
+from onnx_stable.rewriters.algebra.identities import add, as_odds, logistic, reduce, simplify
 from onnx_stable.rewriters.algebra.moves import AsIn, move_of
 from onnx_stable.rewriters.algebra.reach import Degree, reach
 from onnx_stable.rewriters.algebra.reshaping import moved, through_unit_axes
@@ -193,7 +193,7 @@ def log_argument(root: Value) -> Term | None:
             term = add([term, Term(root.graph)])
     except Unsupported:
         return None
-    return term if term.is_exponential else None
+    return (as_odds(term) or term) if term.is_exponential else None
 
 
 def _one(value: Value) -> Term:

@@ -17,7 +17,7 @@ from onnx_stable._graph.shapes import shape_of
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra import terms
 from onnx_stable.rewriters.algebra.cancelling import exponents_in, share_of
-from onnx_stable.rewriters.algebra.identities import as_power_of_cosh, simplify
+from onnx_stable.rewriters.algebra.identities import as_odds, as_power_of_cosh, simplify
 from onnx_stable.rewriters.algebra.logarithms import odds_of_share
 from onnx_stable.rewriters.algebra.moves import AsIn
 from onnx_stable.rewriters.algebra.reading import (
@@ -156,8 +156,9 @@ def _log_of_normaliser(root: Value) -> _Site | None:
         is_share = above and term.is_nonnegative and share_of(split_extent(term)[0])
         if as_log_of_increment(root) and not (is_named or odds_of_share(term)):
             return None  # its own rule keeps the digits of a small increment
-        is_logit = above and joined.factors and not term.factors
-        if is_share or is_logit or (is_large and (is_named or _has_a_total(total))):
+        if above and (odds := as_odds(term)):
+            return _Site(root, odds, sign, total)
+        if is_share or (is_large and (is_named or _has_a_total(total))):
             return _Site(root, term, sign, total)
     return None
 

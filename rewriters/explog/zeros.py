@@ -77,7 +77,7 @@ def _keeps_its_digits(logarithm: Value) -> bool:
     term = read(logarithm.inputs[0])
     is_share = isinstance(term.sole, Normal | Softmax) and logarithm.dtype not in HALVES
     is_of_one_logit = len(_logits_of(logarithm)) == 1 or all(n > 0 for _, n in term.factors)
-    is_product = is_of_one_logit and {type(atom) for atom, _ in term.factors} <= {Logistic}
+    is_product = is_of_one_logit and {type(atom) for atom, _ in term.factors} == {Logistic}
     return logarithm.op == "Log" and term.coefficient == 1 and (is_share or is_product)
 
 
