@@ -163,3 +163,12 @@ def test_a_weight_that_has_overflowed_gives_no_number(mode):
     feeds = {"x": np.array([[100, 101], [0, 1]], F32), "w": np.array([[1, 2], [3e20, 3e20]], F32)}
     cured = np.array([[True, False], [False, False]])
     assert_right_or_as_it_was(sketch(form, shape=(2, 2)), feeds, mode, cured)
+
+
+@pytest.mark.parametrize("spelling", [softplus, op.Softplus], ids=["by hand", "the operator"])
+def test_a_mask_swallows_no_part_of_a_softplus(spelling, mode):
+    def shares(positive):
+        return sketch(lambda x, y: normalised(positive(x) / exp(y)), shape=(1, 3))
+
+    feeds = {"x": row(1.9, -1e9, -1e9), "y": row(0.7, -1e9, -1e9)}
+    assert_fixed(shares(spelling), feeds, mode, like=shares(op.Softplus))
