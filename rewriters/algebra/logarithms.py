@@ -345,7 +345,7 @@ def _log_of_reduction(evaluator: Evaluator, atom: Reduced) -> Value | None:
     if atom.op == "ReduceSum":
         return reductions.log_sum_exp(evaluator.log(inner), axes, keep)
     if atom.op == "ReduceProd":
-        return exponents.total(evaluator.log(inner), axes, keep, is_vast=is_vast(inner))
+        return exponents.sum_along(evaluator.log(inner), axes, keep, is_vast=is_vast(inner))
     result = builder.reduce(atom.op, evaluator.log(inner), axes, keep, as_written=True)
     return evaluator.unless_skipped(result, atom, evaluator.log(inner))
 

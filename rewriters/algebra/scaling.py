@@ -230,13 +230,13 @@ def _scaled_atom(evaluator: Evaluator, atom: Atom) -> Scaled:
         case Reduced("ReduceProd", inner, axes, keep) if not inner.is_nonnegative:
             factors = parts(inner)
             sign = builder.op("Sign", _spread(factors)[0])
-            size = exponents.total(scaled.level(factors), axes, keep, is_vast=is_vast(inner))
+            size = exponents.sum_along(scaled.level(factors), axes, keep, is_vast=is_vast(inner))
             return Scaled(builder.reduce("ReduceProd", sign, axes, keep), size, tame=True)
         case Reduced("ReduceProd", inner, axes, keep) if evaluator.has_exact_scales:
             mantissa, scale = _spread(parts(inner))
             whole = scaled.shift_for(scale, 0)  # whose sum is exact
             rest = scaled.level(Scaled(parts(inner).mantissa and mantissa, scale - whole))
-            large = exponents.total(whole, axes, keep, is_vast=is_vast(inner))
+            large = exponents.sum_along(whole, axes, keep, is_vast=is_vast(inner))
             small = builder.reduce("ReduceSum", rest, axes, keep)
             return scaled.times_exp(Scaled(None, large, tame=True), small)
         case Cumulative(inner, axis, exclusive, reverse):

@@ -93,8 +93,8 @@ def cancelled_log(root: Value) -> Value | None:
         found = _masked_log_in(x := root.inputs[0])
         term = found and log_argument(found)
         is_normalised = term and isinstance(term.sole, Softmax) and x.op != "Log"
-        is_alone = sum(v.op in LOGARITHMS for v in upstream([x], _masked_log_in, _MOST_HELD)) == 1
-        return _likely_log_in(x) if is_normalised and is_alone else found  # no row is all masks
+        has_no_masked_row = is_normalised and _holds_one_masked_log(x)
+        return _likely_log_in(x) if has_no_masked_row else found
     if root.op in _SUMMING:
         return _likely_log_in(root) if len(mask_of(root).signs) > 1 else None
     if len(root.inputs) == 2 and not (mask_of(root.inputs[1]) and mask_of(root.inputs[0])):
@@ -111,6 +111,10 @@ def cancelled_log(root: Value) -> Value | None:
         mask_of(x).sums or mask_of(x).is_logged or own & _masked_sources([x]) for x in _rivals(root)
     )
     return found if is_same_mask else _likely_log_in(root)
+
+
+def _holds_one_masked_log(value: Value) -> bool:
+    return sum(x.op in LOGARITHMS for x in upstream([value], _masked_log_in, _MOST_HELD)) == 1
 
 
 def _masked_sources(values: Iterable[Value]) -> set[Value]:

@@ -33,7 +33,7 @@ def exact_sum(addends: Sequence[Value]) -> Value:
     return total + lost
 
 
-def total(x: Value, axes: Axes, keep: bool, *, is_vast: bool) -> Value:
+def sum_along(x: Value, axes: Axes, keep: bool, *, is_vast: bool) -> Value:
     """Along the axes. Vast addends of both signs have partial sums that overflow."""
     unit = UNIT if is_vast else 1
     return builder_of(x).reduce("ReduceSum", x * (1 / unit), axes, keep) * unit
