@@ -39,12 +39,6 @@ class Judge:
         """The same for other values of the model."""
         return Judge(self.truth.of(wanted), self.limit, by_spread=self._by_spread)
 
-    @cached_property
-    def of_edits(self) -> Judge:
-        """It excuses nothing by a padded row's masks. What both models lose there is no change."""
-        truth = self.truth.with_tied_masks()
-        return self if truth is self.truth else Judge(truth, self.limit, by_spread=self._by_spread)
-
     def error(self, got: Sequence[Any], want: Sequence[Any] | None = None) -> Error:
         return max(self.errors(got, want), key=lambda error: error.size, default=Error())
 
@@ -128,7 +122,6 @@ class Judge:
 
 def worsened(judge: Judge, before: Sequence[Any], after: Sequence[Any]) -> list[Array]:
     """Where a right value became wrong, or NaN or an infinity became a wrong number."""
-    judge = judge.of_edits
     judge.elements(after)  # first, so that both are judged with the same slack
     found = []
     for old, new, was, now in zip(

@@ -6,7 +6,6 @@ roundings. Where that shows, as many of the last nodes as are affordable go into
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -61,7 +60,6 @@ class TrueValues:
         form: Format | None = None,
     ) -> None:
         self.referee, self.graph, self.feeds = referee, referee.graph, feeds
-        self._ties_masks = False
         self.wanted = list(wanted or self.graph.main.outputs)
         self.form = form or coarsest(self.graph.dtypes)
         self.steps = Region.of(self.graph, upstream(self.wanted)).nodes
@@ -73,15 +71,6 @@ class TrueValues:
 
     def of(self, wanted: Sequence[Value]) -> TrueValues:
         return TrueValues(self.referee, self.feeds, wanted, self.form)
-
-    def with_tied_masks(self) -> TrueValues:
-        """The same, where the equal masks of the inputs round alike, and so still cancel."""
-        floats = filter(is_floating, self._given.values())
-        if self._ties_masks or not any((x <= MASK).any() for x in floats):
-            return self
-        tied = copy.copy(self)
-        tied._ties_masks, tied.slack, tied.probes = True, [0.0] * len(self.wanted), 0
-        return tied
 
     @property
     def values(self) -> list[Any]:
@@ -168,9 +157,8 @@ class TrueValues:
         def given(x: Any) -> Any:
             if not is_floating(x):
                 return x
-            noise = random.uniform(-1, 1, x.shape)
-            if self._ties_masks:
-                noise = np.where(x <= MASK, _hashed(x, seed), noise)
+            # Equal masks round alike, and so still cancel.
+            noise = np.where(x <= MASK, _hashed(x, seed), random.uniform(-1, 1, x.shape))
             return np.where(np.abs(x) == 1, x, x * (1 + size * noise))
 
         def disturb(step: Node, arguments: list[Any], result: Any) -> Any:

@@ -63,7 +63,7 @@ class WholeModels:
         old, new = (Judge(TrueValues(each, feeds), self._limit) for each in self._referees)
         try:
             if before is not None:
-                self._compare_outputs(old.of_edits, before, after)
+                self._compare_outputs(old, before, after)
             if expected and (off := new.error(after, [*map(expected.get, self._names)])).wrong:
                 self._fail("expected", f"the output {off.name} is not as expected: {off}")
             if name is not None:

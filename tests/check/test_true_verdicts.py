@@ -101,3 +101,13 @@ def test_a_policy_that_subtracts_its_mask_verifies():
     )
     subject = model(body, "float[N, 6] x, float[N, 6] m")
     assert onnx_stable.rewrite(subject, verify=True).verification.passed
+
+
+@pytest.mark.parametrize("mask", [-1e9, -1e4])
+@pytest.mark.parametrize(("masked", "passes"), [(5, True), (6, False)])
+def test_a_mask_that_is_an_input_excuses_no_padded_row(mask, masked, passes):
+    """The row's true shares are softmax(x), whatever is added to all of it."""
+    steps = "bias = Constant<value = float[6] {0.3, -1.1, 0.7, 1.9, -0.2, 0.6}>()"
+    subject = model(steps + " s = Add(x, bias) y = Softmax(s)")
+    x = np.float32([[mask] * masked + [0] * (6 - masked)])
+    assert onnx_stable.check(subject, inputs={"x": x}).passed is passes
