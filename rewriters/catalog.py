@@ -6,6 +6,7 @@ from onnx_stable.rewriters.explog import (
     entropy,
     guards,
     logs,
+    padding,
     ratios,
     readers,
 )
@@ -45,5 +46,5 @@ CATALOG = RuleSet.of(
     *lengths.RULES,
     *factors.RULES,
     holds=(differences.HIDDEN_MASK, differences.MIRRORED, *readers.UNMENDABLE),
-    companions=decisions.meeting,
+    companions=(decisions.meeting, padding.meeting),
 )

@@ -101,7 +101,7 @@ class RuleSet:
     disabled: frozenset[str] = frozenset()  # by name, as against merely not opted into
     holds: tuple[Hold, ...] = ()
     # Other values to replace along with a site. If that raises Unsupported, the site stays too.
-    companions: Callable[[Graph, Value], dict[Value, Value]] = lambda graph, site: {}
+    companions: tuple[Callable[[Graph, Value], dict[Value, Value]], ...] = ()
 
     @classmethod
     def of(cls, *rules: Rule, **settings: Any) -> RuleSet:

@@ -183,7 +183,9 @@ class Plan:
     def _accept(self, root: Value, own: Rule, fix: Fix) -> None:
         scope, rule = root.scope, own.name
         assert scope is not None
-        built = {root: fix.build(), **self._rules.companions(self._graph, root)}
+        built = {root: fix.build()}
+        for meeting in self._rules.companions:
+            built |= meeting(self._graph, root)
         planned = {
             x: _fitted(new, x, is_read_wide=self._is_read_wide(x))
             for x, new in built.items()

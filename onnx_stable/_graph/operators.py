@@ -185,6 +185,7 @@ VIEWS = RESHAPING | CASTING | {"Expand", "Transpose", "Neg"}
 SCALING = SELECTING | CASTING | {"Abs", "Div", "Mul", "Neg"}  # they keep a relative error
 ADDITIONS = ("Add", "Sub", "Sum")
 ARITHMETIC = frozenset([*ADDITIONS, "Mul", "Div", "Max", "Min", "Clip"])
+NORMALISING = frozenset(["LogSoftmax", "Softmax"])
 SUMS = frozenset(["ReduceSum", "ReduceMean"])
 CONTRACTIONS = frozenset(["MatMul", "Einsum", "Gemm"])
 # onnxruntime's CPU provider runs a float16 chain of these in float32, with no rounding between.

@@ -47,7 +47,7 @@ _PASSING = _KEEPING | _DISTORTING | {*_ADDING, "Div", "LogSoftmax", "MatMul", "M
 # Their masks follow from those of their operands, one element or one axis at a time.
 _SEPARABLE = (
     *(terms.Choice, terms.Difference, terms.Extreme, terms.Group, terms.Logistic),
-    *(terms.Magnitude, terms.Moved, terms.Reduced, terms.Softmax, terms.Sum),
+    *(terms.Magnitude, terms.Moved, terms.Reduced, terms.Softmax, terms.Softplus, terms.Sum),
 )
 _PROBABILITIES = (terms.Logistic, terms.Softmax, terms.Normal)
 

@@ -166,7 +166,7 @@ def _of_atom(atom: Atom) -> Reach:
         case Reduced(op, inner, axes, _) if op != "ReduceMin":
             if op != "ReduceMax" and math.isfinite(whole.level.high):
                 whole = _summed(whole, length_along(inner.shape, axes))
-            return _at_least(whole, [Reach()]) if _peaks_along(inner, axes) else whole
+            return _at_least(whole, [Reach()]) if peaks_along(inner, axes) else whole
         case Cumulative(inner, axis):
             return _summed(whole, length_along(inner.shape, Axes((axis,))))
         case MatMul(left, right) if not (left.is_exponential and right.is_exponential):
@@ -226,7 +226,7 @@ def is_activation(term: Term) -> bool:
     )
 
 
-def _peaks_along(term: Term, axes: Axes) -> bool:
+def peaks_along(term: Term, axes: Axes) -> bool:
     """Is some element along the axes sure to be of ordinary size?"""
     atom = term.sole
     peak = None
@@ -234,7 +234,7 @@ def _peaks_along(term: Term, axes: Axes) -> bool:
         ranked = atom.move.output
         along = Axes.of((ranked.attribute("axis", -1),), shape_of(ranked))
         is_top = ranked.attribute("largest", 1) and along == axes
-        return bool(is_top) and _peaks_along(atom.terms[0], axes)
+        return bool(is_top) and peaks_along(atom.terms[0], axes)
     if isinstance(atom, Softmax):
         peak = atom.axes
     elif not term.factors and len(term.exponent) == 1 and term.exponent[0][1] > 0:

@@ -24,6 +24,7 @@ from onnx_stable._graph.operators import (
     RESHAPING,
     SAME_SHAPE,
     SELECTING,
+    SUMS,
 )
 from onnx_stable._graph.shapes import (
     integers,
@@ -40,7 +41,7 @@ from onnx_stable.rewriters.algebra import contractions
 from onnx_stable.rewriters.algebra.cancelling import divides_by_its_own_part
 from onnx_stable.rewriters.algebra.identities import add, as_odds, logistic, reduce, simplify
 from onnx_stable.rewriters.algebra.moves import AsIn, move_of
-from onnx_stable.rewriters.algebra.reach import Degree, reach
+from onnx_stable.rewriters.algebra.reach import Degree, peaks_along, reach
 from onnx_stable.rewriters.algebra.reshaping import moved, through_unit_axes
 from onnx_stable.rewriters.algebra.terms import (
     Carried,
@@ -471,9 +472,11 @@ def _limited(op: str, term: Term, limit: Value | float) -> Term:
 
 @_reads(*("ReduceSum", "ReduceMean", "ReduceL1", "ReduceL2", "ReduceSumSquare"))
 def _total(value: Value) -> Term | None:
-    if not read(value.inputs[0]).is_exponential:
+    if not (inner := read(value.inputs[0])).is_exponential:
         return None
-    if value.op in ("ReduceSum", "ReduceMean") and (seen := _same_but_for_unit_axes(value)):
+    # Even over one element, the sum is what shows that exp(x - max) stays in range.
+    seen = value.op in SUMS and _same_but_for_unit_axes(value)
+    if seen and (inner.factors or not peaks_along(inner, reduction_axes(value))):
         return seen
     total = summed(value)
     return total**0.5 if value.op == "ReduceL2" else total

@@ -346,11 +346,11 @@ def _of_atom(evaluator: Evaluator, atom: Atom) -> Unmasked:
                 small = rounding_of_sum(ordinary, -peak) - log(total)
                 return parts._replace(rest=power_of_e(ordinary - peak) * power_of_e(small))
             return parts._replace(rest=power_of_e((ordinary - peak) - log(total)))
-        case terms.Logistic():  # far below 0 it is its odds
+        case terms.Logistic() | terms.Softplus():  # far below 0 it is its odds
             x = evaluator.exponent(first.rest) + first.offset(evaluator)
-            is_far, sigmoid = x < -LEAST_MASK, terms.Logistic.term(graph, power_of_e(x))
+            is_far, near = x < -LEAST_MASK, type(atom).term(graph, power_of_e(x))
             mask = where(is_far, first.total(evaluator), 0)
-            return result(terms.Choice, mask, is_far, (first.rest, sigmoid))
+            return result(terms.Choice, mask, is_far, (first.rest, near))
     return _of_rounded(evaluator, atom)
 
 

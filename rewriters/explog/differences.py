@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
 
 from onnx_stable._analysis.idioms import as_log_of_increment, without_casts
 from onnx_stable._analysis.safeguards import readers_of, results_of
@@ -19,6 +18,7 @@ from onnx_stable._graph.operators import (
     ADDITIONS,
     COMPARING,
     EXPONENTIAL,
+    NORMALISING,
     NORMS,
     PRODUCTS,
     SCALING,
@@ -26,7 +26,7 @@ from onnx_stable._graph.operators import (
 from onnx_stable._graph.shapes import softmax_axes
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import downstream, upstream, walk
-from onnx_stable.rewriters.algebra.cancelling import exponents_in, has_an_inner_pole
+from onnx_stable.rewriters.algebra.cancelling import has_an_inner_pole
 from onnx_stable.rewriters.algebra.doubts import doubt_in
 from onnx_stable.rewriters.algebra.evaluation import evaluator_for
 from onnx_stable.rewriters.algebra.fallbacks import or_as_written
@@ -64,9 +64,8 @@ from onnx_stable.rewriters.half.large_results import Source, carried
 from onnx_stable.rewriters.rule import Fix, Hold, finds
 from onnx_stable.rewriters.spellings import multiple
 
-_NORMALISING = ("LogSoftmax", "Softmax")
 _SUMMING = ("CumSum", "MatMul", "ReduceMean", "ReduceSum")
-CANCELLING = (*ADDITIONS, *_NORMALISING, *_SUMMING)
+CANCELLING = (*ADDITIONS, *sorted(NORMALISING), *_SUMMING)
 _FACTORS = SCALING | {"MatMul", "Pow"}
 _MOST_HELD, _NEARBY = 64, 12
 
@@ -89,7 +88,7 @@ def cancelled_log(root: Value) -> Value | None:
         return None
     if len(root.inputs) < 3 and not any(mask_of(each).sums for each in root.inputs):
         return None  # nothing has been rounded away yet
-    if root.op in _NORMALISING:
+    if root.op in NORMALISING:
         found = _masked_log_in(x := root.inputs[0])
         term = found and log_argument(found)
         is_normalised = term and isinstance(term.sole, Softmax) and x.op != "Log"
@@ -105,27 +104,11 @@ def cancelled_log(root: Value) -> Value | None:
         or as_log_of_increment(root)
     ):
         return None
-    found = _masked_log_in(root)
-    own = _masked_sources(exponents_in(term) if found and (term := log_argument(found)) else ())
-    is_same_mask = all(
-        mask_of(x).sums or mask_of(x).is_logged or own & _masked_sources([x]) for x in _rivals(root)
-    )
-    return found if is_same_mask else _likely_log_in(root)
+    return _masked_log_in(root)
 
 
 def _holds_one_masked_log(value: Value) -> bool:
     return sum(x.op in LOGARITHMS for x in upstream([value], _masked_log_in, _MOST_HELD)) == 1
-
-
-def _masked_sources(values: Iterable[Value]) -> set[Value]:
-    return {each for value in values for each in upstream([value], mask_of, _NEARBY)}
-
-
-def _rivals(root: Value) -> tuple[Value, ...]:
-    """The operands whose masks meet. In a - max(a, b), a cancels itself exactly as it is."""
-    first, last = root.inputs[0], root.inputs[-1]
-    is_below_peak = root.op == "Sub" and last.op == "Max" and first in last.inputs
-    return last.inputs if is_below_peak else root.inputs
 
 
 def _likely_log_in(value: Value) -> Value | None:
@@ -166,7 +149,7 @@ def without_rounded_masks(root: Value) -> Fix:
         given = filter(None, map(log_argument, root.inputs))
         if root.op in ADDITIONS and any(map(is_carried, given)):
             return _unless_it_cancels(root)
-        x = root.inputs[0] if root.op in _NORMALISING else root
+        x = root.inputs[0] if root.op in NORMALISING else root
         power = power_of_e(x)
         evaluator = evaluator_for(root, power)
         if x is root:

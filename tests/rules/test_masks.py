@@ -174,3 +174,37 @@ def test_a_padded_row_does_not_erase_a_lesser_mask(name, padding, mode):
     feeds = {"x": np.full((4, 4), padding, F32), "y": y}
     (after,), (true,) = run(rewritten(model, mode).model, feeds), truth(model, feeds)
     assert is_right(after, true).all()
+
+
+def below_max(x):
+    return x - x.max()
+
+
+BESIDE_A_SITE = {
+    "a logarithm less another input": lambda x, y, z: log_p(x) - y,
+    "a gate less another input": lambda x, y, z: log(sigmoid(x)) + z - y,
+    "the model's own softmax": lambda x, y, z: normalised(exp(y)) * softmax(x + z),
+    "its logarithm": lambda x, y, z: op.LogSoftmax(x + z, axis=-1) + exp(x) / exp(y),
+    "a shifted one by hand": lambda x, y, z: normalised(exp(below_max(x + z))) + exp(x) / exp(y),
+    "a softplus in a share": lambda x, y, z: normalised((t := op.Softplus(x)) + t / softmax(x)),
+    "a softmax of one class": lambda x, y, z: (
+        exp(x) / exp(x + z) * softmax((y * 2).reduce("ReduceLogSumExp"))
+    ),
+    "a gate less its maximum": lambda x, y, z: (t := log(sigmoid(x)) + z) - op.Max(t, y),
+}
+
+
+@pytest.mark.parametrize("form", BESIDE_A_SITE.values(), ids=BESIDE_A_SITE)
+def test_two_inputs_that_arrive_padded(form, mode):
+    x, y, z = np.random.default_rng(0).normal(size=(3, 4, 4)).astype(F32)
+    feeds = {"x": np.where(PADDED, x, F32(-1e9)), "y": np.where(PADDED, y, F32(-1e9)), "z": z}
+    assert_cured(sketch(form, shape=(4, 4)), [feeds], mode)
+
+
+def test_attention_beside_a_site_stays_as_it_is():
+    model = sketch(lambda x, y, z: softmax(x @ x + z) @ y + log(sigmoid(y)), shape=(4, 4))
+    softmaxes = (
+        [node for node in each.graph.node if node.op_type == "Softmax"]
+        for each in (model, rewritten(model).model)
+    )
+    assert next(softmaxes) == next(softmaxes)

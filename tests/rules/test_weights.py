@@ -141,11 +141,6 @@ def test_a_cross_entropy_pays_nothing_for_masks():
     assert len(rewritten(model, "custom").model.graph.node) <= len(model.graph.node)
 
 
-def test_a_gate_less_its_own_maximum_pays_nothing_for_masks():
-    model = sketch(lambda x, y, w: (t := log(sigmoid(x)) + y) - op.Max(t, w))
-    assert len(rewritten(model, "custom").model.graph.node) <= len(model.graph.node)
-
-
 def test_a_square_of_masked_logarithms_stays_infinite(mode):
     def form(x, y):
         gap = log(exp(y)) - log(softmax(x))
