@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.safeguards import results_of
-from onnx_stable._build.builder import Builder, builder_of, clip, minimum, saturated, where
+from onnx_stable._build.builder import Builder, builder_of, clip, saturated, where
 from onnx_stable._build.forms import elementwise, exponents, gaussian, reductions, scaled
 from onnx_stable._build.forms.products import log_matmul_exp_grad
 from onnx_stable._build.forms.scaled import Scaled
@@ -31,7 +31,12 @@ from onnx_stable.rewriters.algebra.cancelling import (
 )
 from onnx_stable.rewriters.algebra.doubts import with_its_error
 from onnx_stable.rewriters.algebra.logarithms import log_of_term
-from onnx_stable.rewriters.algebra.masking import cancels_a_mask, mask_in, rounds_beside_a_mask
+from onnx_stable.rewriters.algebra.masking import (
+    LEAST_MASK,
+    cancels_a_mask,
+    mask_in,
+    rounds_beside_a_mask,
+)
 from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.scaling import expanded, scaled_term, split_extent
 from onnx_stable.rewriters.algebra.slopes import sharpened
@@ -152,23 +157,24 @@ class Evaluator:
     ) -> Value:
         """A form of t / sum(t), given t but for a factor that is constant along the sum."""
         inner, axes = total.inner, total.axes
-        if not cancels_a_mask(share):
-            return sum(self._lost_shares(total), form(scaled_term(self, inner, axes), axes))
-        bare, guarded = (below_peak(self, inner, axes, each) for each in (False, True))
-        result = form(scaled_term(self, bare, axes), axes)
-        # The guard's NaN stays out of the sum: beside a lost term, the others are rightly 0.
-        doubts = (clip(x, 0, 0) for x, weight in (guarded / bare).exponent if weight > 0)
-        return sum(doubts, result)
-
-    def _lost_shares(self, total: Reduced) -> list[Value]:
-        """NaN for each term that counts though a mask has rounded a part of it, and otherwise 0."""
-        atoms = (atom for atom, _ in total.inner.factors if rounds_beside_a_mask(atom))
-        masks = [minimum(self.scaled(atom.as_term()).scale_or_zero(), 0) for atom in atoms]
-        if not masks:
-            return []
-        level = scaled.level(scaled_term(self, total.inner, total.axes))
-        below = level - saturated(self.builder.reduce("ReduceMax", level, total.axes))
-        return [clip(exponents.unless_cancelled(below, masks), 0, 0)]
+        is_masked = cancels_a_mask(share)
+        bare = below_peak(self, inner, axes, False) if is_masked else inner
+        result = form(terms := scaled_term(self, bare, axes), axes)
+        level = scaled.level(terms)
+        below = level - saturated(self.builder.reduce("ReduceMax", level, axes))
+        if is_masked:
+            guards = [x for x, n in (below_peak(self, inner, axes) / bare).exponent if n > 0]
+        else:
+            atoms = (atom for atom, _ in inner.factors if rounds_beside_a_mask(atom))
+            sizes = [self.scaled(atom.as_term()).scale_or_zero() for atom in atoms]
+            guards = [exponents.unless_cancelled(below, sizes)] if sizes else []
+        for doubts in (clip(guard, 0, 0) for guard in guards):
+            # A lost term spoils every share that counts. Beside it, the others are rightly 0.
+            shared = self.builder.reduce("ReduceSum", doubts, axes)
+            result += (
+                where(below > -LEAST_MASK, shared, doubts) if self.builder.has("Where") else doubts
+            )
+        return result
 
     def unless_skipped(self, result: Value, total: Reduced, elements: Value) -> Value:
         """NaN if a maximum or a minimum has passed over one, for a site that can fall back."""

@@ -170,7 +170,9 @@ def expanded(value: Value, sizes: Sequence[Value]) -> Value:
 
 def _scaled_factor(evaluator: Evaluator, atom: Atom, power: float) -> Scaled:
     # The logarithm of a vast mantissa is rounded, and the power would multiply that.
-    most = _MOST_RAISED if isinstance(atom, Plain | Softplus) else _MOST_TAME_FACTORS
+    arms = [each.sole for each in atom.terms] if isinstance(atom, Choice) else [atom]
+    is_large = any(isinstance(each, Plain | Softplus) for each in arms)
+    most = _MOST_RAISED if is_large else _MOST_TAME_FACTORS
     if abs(power) > most and is_nonnegative(atom):
         return Scaled(None, evaluator.log(atom.as_term()))
     return _scaled_atom(evaluator, atom)

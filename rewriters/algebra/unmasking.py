@@ -57,13 +57,22 @@ class Unmasked(NamedTuple):
     rest: Term
     masks: Exponent = ()
     is_rounded: bool = False  # something was lost beside a mask, so it must not cancel
+    hides_a_weight: bool = False  # an exponent of the rest holds one, which may be 0
 
     def times(self, other: Unmasked) -> Unmasked:
-        is_rounded = self.is_rounded or other.is_rounded
-        return Unmasked(self.rest * other.rest, self.masks + other.masks, is_rounded)
+        return Unmasked(
+            self.rest * other.rest,
+            self.masks + other.masks,
+            self.is_rounded or other.is_rounded,
+            self.hides_a_weight or other.hides_a_weight,
+        )
 
     def raised(self, power: float) -> Unmasked:
-        return Unmasked(self.rest**power, times(self.masks, power), self.is_rounded)
+        return self._replace(rest=self.rest**power, masks=times(self.masks, power))
+
+    @property
+    def can_vanish(self) -> bool:
+        return self.hides_a_weight or bool(self.rest.factors)
 
     def sides(self) -> list[list[Value]]:
         """The masks that are added, and those that are subtracted."""
@@ -183,7 +192,9 @@ def _of_operands(evaluator: Evaluator, value: Value) -> Unmasked:
     parts = None
     if mask.sums and (term := _exponential_of(value)):
         parts = unmasked(evaluator, term)
-        parts = parts._replace(rest=power_of_e(_log_of_rest(evaluator, parts)))
+        parts = parts._replace(
+            rest=power_of_e(_log_of_rest(evaluator, parts)), hides_a_weight=parts.can_vanish
+        )
     elif mask.sums and value.op in ("Mul", "Div", "MatMul", "ReduceMean", "CumSum"):
         parts = _of_linear(evaluator, value)
     if parts and mask.is_logged:
@@ -194,7 +205,7 @@ def _of_operands(evaluator: Evaluator, value: Value) -> Unmasked:
         if len(sizes) == 2:
             lost = rounding_of_sum(*sizes) * UNIT  # as of -1e4 beside -1e9
             rest = power_of_e(evaluator.exponent(rest) + lost)
-        return Unmasked(rest, ((parts.total(evaluator, is_guarded=False), 1),))
+        return parts._replace(rest=rest, masks=((parts.total(evaluator, is_guarded=False), 1),))
     return _split(evaluator, value, is_rounded=mask.sums > 0)
 
 
@@ -263,7 +274,7 @@ def _of_linear(evaluator: Evaluator, value: Value) -> Unmasked:
 
     mask = applied(evaluator.builder.spread(parts.total(evaluator), rest))
     is_rounded = parts.is_rounded or value.op == "ReduceMean"
-    return Unmasked(power_of_e(applied(rest)), ((mask, 1),), is_rounded)
+    return Unmasked(power_of_e(applied(rest)), ((mask, 1),), is_rounded, parts.can_vanish)
 
 
 def _whole_mask(evaluator: Evaluator, parts: Unmasked) -> Value:
@@ -276,7 +287,7 @@ def _whole_mask(evaluator: Evaluator, parts: Unmasked) -> Value:
 
 def _mask_where_present(evaluator: Evaluator, parts: Unmasked) -> Value:
     """A term with a weight of 0 must not decide which mask is the largest."""
-    if not parts.rest.factors:
+    if not parts.can_vanish:
         return _whole_mask(evaluator, parts)
     is_absent = is_minus_infinity(scaled.level(evaluator.scaled(parts.rest)))
     return where(is_absent, -math.inf, parts.total(evaluator))
@@ -315,7 +326,7 @@ def _of_atom(evaluator: Evaluator, atom: Atom) -> Unmasked:
             return result(terms.Moved, mask, move, rests)
         case terms.Sum():
             return result(terms.Sum, *lowered(lambda masks: functools.reduce(maximum, masks)))
-        case terms.Difference():
+        case terms.Difference(a, b) if not _needs_digits_near_one(a, b):
             peak, both = lowered(lambda masks: maximum(*masks))
             return result(terms.Difference, peak, *both)
         case terms.Extreme(op):
@@ -352,6 +363,11 @@ def _of_atom(evaluator: Evaluator, atom: Atom) -> Unmasked:
             mask = where(is_far, first.total(evaluator), 0)
             return result(terms.Choice, mask, is_far, (first.rest, near))
     return _of_rounded(evaluator, atom)
+
+
+def _needs_digits_near_one(a: Term, b: Term) -> bool:
+    """In 1 - exp(log(p)), only the logarithm's own form keeps them."""
+    return (a.is_constant or b.is_constant) and mask_in(a * b).is_logged
 
 
 def _of_rounded(evaluator: Evaluator, atom: Atom) -> Unmasked:
