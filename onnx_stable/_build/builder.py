@@ -8,13 +8,9 @@ from typing import Any, Protocol, cast
 
 from onnx_stable._analysis.facts import length_along
 from onnx_stable._build.node_table import NodeTable
-from onnx_stable._graph.constants import uniform
+from onnx_stable._graph.constants import is_taken_for_zero, uniform
 from onnx_stable._graph.dims import Axes, covers
-from onnx_stable._graph.dtypes import (
-    FLOAT16,
-    FLOAT32,
-    INT64,
-)
+from onnx_stable._graph.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64
 from onnx_stable._graph.formats import largest, smallest_normal
 from onnx_stable._graph.memo import Unsupported
 from onnx_stable._graph.shapes import assume_shape, rank_of, shape_of, shape_source
@@ -34,6 +30,8 @@ class Builder(NodeTable):
     def arithmetic(self, op: str, a: Value | float, b: Value | float) -> Value:
         if type(a) is not Value or type(b) is not Value:
             a, b = self._operands(a, b)
+        if op == "Add" and a.dtype == FLOAT64 and any(map(is_taken_for_zero, (a, b))):
+            return self.op("Sum", a, b)
         return self._quotient(a, b) if op == "Div" else self.op(op, a, b)
 
     def _operands(self, a: Value | float, b: Value | float) -> tuple[Value, Value]:

@@ -10,7 +10,7 @@ from onnx import helper
 
 from onnx_stable._analysis.facts import facts
 from onnx_stable._check.findings import Finding
-from onnx_stable._graph.constants import contents, is_fixed, uniform
+from onnx_stable._graph.constants import contents, is_fixed, is_taken_for_zero, uniform
 from onnx_stable._graph.describe import formula, scope_name
 from onnx_stable._graph.formats import FORMATS
 from onnx_stable._graph.graph import Graph
@@ -54,6 +54,7 @@ class Damage:
     def findings(self) -> list[Finding]:
         return [
             *self._lost_epsilons(),
+            *self._epsilons_taken_for_zero(),
             *self._deleted_epsilons(),
             *self._ignored_arguments(),
             *self._quantized_probabilities(),
@@ -96,6 +97,19 @@ class Damage:
                     f"{guarded.name} = 0: the constant that should prevent it is 0 in {dtype}",
                     "export with a larger epsilon (float16 rounds 3e-8 and less to 0; 1e-4 is "
                     "safe), or keep these nodes in float32",
+                )
+
+    def _epsilons_taken_for_zero(self) -> Iterator[Finding]:
+        for guard in self._values:
+            is_dropped = guard.op == "Add" and any(map(is_taken_for_zero, guard.inputs))
+            if is_dropped and (path := self._path_to_singularity(guard)):
+                yield _finding(
+                    LOST_EPSILON,
+                    path,
+                    formula(path[-1], {value.step for value in path if value.step}),
+                    "at 0: onnxruntime's optimiser deletes the addition of a float64 constant "
+                    "that float32 rounds to 0",
+                    "export with an epsilon of 1e-38 or more, or guard with `clamp(min=...)`",
                 )
 
     def _deleted_epsilons(self) -> Iterator[Finding]:

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from onnx_stable._errors import InputError
-from onnx_stable._graph.dtypes import BOOL, FLOATS, INT64
+from onnx_stable._graph.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import CASTING, SELECTING, SHAPE_ONLY
 from onnx_stable._graph.protos import is_random
@@ -143,6 +143,12 @@ def _repeated(constant: Value) -> float | None:
 def rounded(number: float, dtype: int) -> float:
     with np.errstate(all="ignore"):
         return float(np.array(number).astype(numpy_type(dtype)))
+
+
+def is_taken_for_zero(value: Value) -> bool:
+    """onnxruntime's optimiser reads a constant as float32, and deletes an Add or Sub of a 0."""
+    number = uniform(value) if value.dtype == FLOAT64 else None
+    return bool(number and not rounded(number, FLOAT32))
 
 
 def split_constant(value: Value) -> tuple[float, Value] | None:

@@ -15,7 +15,7 @@ from onnx import helper, numpy_helper
 from onnx_stable._build.builder import END, builder_of, exp, where
 from onnx_stable._build.forms import elementwise, reductions
 from onnx_stable._build.retyping import Compute, converted
-from onnx_stable._graph.constants import numpy_type, uniform
+from onnx_stable._graph.constants import is_taken_for_zero, numpy_type, uniform
 from onnx_stable._graph.definitions import definition
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import FLOAT32, FLOATS
@@ -252,7 +252,14 @@ def in_integers(cast: Value) -> Value:
     return whole(cast.inputs[0])
 
 
+def _with_tiny_addend(node: Node, a: Value, b: Value) -> Value:
+    if not any(map(is_taken_for_zero, (a, b))):
+        raise Unsupported("Add has no other spelling")
+    return builder_of(a).op("Sum", a, b)
+
+
 _OF_NODE: dict[str, Callable[..., Value]] = {
+    "Add": _with_tiny_addend,
     "LayerNormalization": _layer_norm,
     "PRelu": lambda node, x, slope: where(x < 0, x * slope, x),
     "Softmax": lambda node, x: reductions.softmax(x, softmax_axes(node.outputs[0]), by_hand=True),

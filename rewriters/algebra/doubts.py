@@ -141,7 +141,12 @@ def _can_have_underflowed(atom: Atom) -> bool:
 
 
 def _has_a_plateau(atom: Atom) -> bool:
-    return isinstance(atom, Plain) and _subtracts_a_plateau(atom.value)
+    return isinstance(atom, Plain) and _ends_in_a_plateau(atom.value)
+
+
+def _ends_in_a_plateau(value: Value) -> bool:
+    """As LogSoftmax does, which is 0 for a winner however small its true logarithm is."""
+    return without_moves(value).op == "LogSoftmax" or _subtracts_a_plateau(value)
 
 
 def _subtracts_a_plateau(value: Value) -> bool:
@@ -210,11 +215,15 @@ def _unless_zero(factor: Value) -> Value:
 def with_its_error(held: Value, value: Value) -> Value:
     """A plain tensor as the site holds it, moved by what the model may have lost of it."""
     form = format_of(held.dtype) or SINGLE
-    has_plateau = _subtracts_a_plateau(value)
+    has_plateau = _ends_in_a_plateau(value)
     if has_plateau or _is_of_exponentials(value):
         is_rough = has_plateau or any(map(is_coarse, inexact_sources(value)))
         is_rough |= _subtracts_logarithms(value)
-        return saturated(held) + (2 * form.roundoff if is_rough else form.smallest_normal)
+        if not is_rough:
+            return saturated(held) + form.smallest_normal
+        # What is all error may as well be 0, which a share would show and a larger error not.
+        error = 2 * form.roundoff
+        return where((abs(held) > 0) & (abs(held) < 2 * error), 0, saturated(held) + error)
     if not _is_product(value):
         return held
     # With a factor of 0, the product has lost nothing.

@@ -64,6 +64,7 @@ class Mask(NamedTuple):
     origin: Origin = Origin.INPUT
     sums: int = 0  # how often the model has added to it, and so rounded something away
     is_logged: bool = False  # it has been through a Log, where the naive graph has an infinity
+    is_uneven: bool = False  # it has several origins, whose sizes may differ
 
     def __bool__(self) -> bool:
         return bool(self.signs)
@@ -90,8 +91,9 @@ _NEGATIVE, _POSITIVE, _BOTH = frozenset([-1]), frozenset([1]), frozenset([-1, 1]
 
 
 def _either(masks: Iterable[Mask]) -> Mask:
-    signs, origins, sums, logged = zip(*([*filter(None, masks)] or [Mask()]), strict=True)
-    return Mask(frozenset().union(*signs), max(origins), max(sums), any(logged))
+    signs, origins, sums, logged, uneven = zip(*([*filter(None, masks)] or [Mask()]), strict=True)
+    is_uneven = any(uneven) or len({*origins}) > 1
+    return Mask(frozenset().union(*signs), max(origins), max(sums), any(logged), is_uneven)
 
 
 def are_opposed(masks: Sequence[Mask]) -> bool:
@@ -130,6 +132,8 @@ def mask_of(value: Value) -> Mask:
         return _either(masks_of_operands(value))
     if (base := squared(value)) and (mask := mask_of(base)).is_logged:
         return mask._replace(signs=_POSITIVE)
+    if op == "Mul" and (picked := _picked_by_a_label(value)):
+        return picked
     if op in ("Mul", "Div", "MatMul"):
         pairs = [value.inputs] if op == "Div" else [value.inputs, value.inputs[::-1]]
         return _either(_of_multiple(op, *pair) for pair in pairs)
@@ -166,6 +170,13 @@ def _of_constant(value: Value) -> Mask:
     sizes = np.zeros(0) if array is None else array[np.isfinite(array)]
     signs = frozenset(sign for sign in (-1, 1) if (sizes * sign > LEAST_MASK).any())
     return Mask(signs, Origin.CONSTANT) if signs else Mask()
+
+
+def _picked_by_a_label(product: Value) -> Mask:
+    """The sum(x * y) of a cross entropy is the mask, where x has arrived masked."""
+    is_summed = any(node.op == "ReduceSum" for node in product.readers)
+    masks = [*map(mask_of, product.inputs)] if is_summed and not squared(product) else []
+    return masks[0] if masks and all(mask == Mask(_NEGATIVE) for mask in masks) else Mask()
 
 
 def _of_multiple(op: str, x: Value, factor: Value) -> Mask:

@@ -63,6 +63,7 @@ from onnx_stable.rewriters.algebra.terms import (
     Term,
     exp_of,
     exponential,
+    is_nonnegative,
     plain,
     power_of_e,
 )
@@ -448,6 +449,15 @@ def _extreme(value: Value) -> Term | None:
     return term
 
 
+def _sign_of(term: Term) -> Value | None:
+    """Its weight, if it is a positive exponential but for one."""
+    signed = [(atom, power) for atom, power in term.factors if not is_nonnegative(atom)]
+    match signed:
+        case [(Plain(weight), 1 | -1)] if term.is_exponential:
+            return builder_of(weight).widened(weight) * math.copysign(1, term.coefficient)
+    return None
+
+
 def _limited(op: str, term: Term, limit: Value | float) -> Term:
     builder = builder_of(term)
     number = uniform(limit) if isinstance(limit, Value) else limit
@@ -461,6 +471,10 @@ def _limited(op: str, term: Term, limit: Value | float) -> Term:
         return Extreme.term(builder.graph, op, (term, read(limit)))
     if (-read(limit)).is_nonnegative:
         return term if op == "Max" else read(limit)
+    if (sign := _sign_of(read(limit))) is not None:
+        positive = Extreme.term(builder.graph, op, (term, _magnitude(read(limit))))
+        below = term if op == "Max" else read(limit)
+        return Choice.term(builder.graph, sign < 0, (below, positive))
     signed = builder.widened(limit)
     positive = Extreme.term(builder.graph, op, (term, plain(builder.op("Relu", signed))))
     return (

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from onnx_stable._analysis.idioms import as_log_of_increment, clip_limits
 from onnx_stable._build.builder import (
     builder_of,
+    clip,
     exp,
     floor,
     is_minus_infinity,
@@ -117,10 +118,10 @@ def _of_factor(evaluator: Evaluator, atom: Atom, power: float) -> Unmasked:
     return parts.raised(power)
 
 
-def unmasked_value(evaluator: Evaluator, value: Value) -> Value:
-    """The value, in which masks cancel, computed again."""
+def unmasked_value(evaluator: Evaluator, value: Value) -> tuple[Value, bool]:
+    """The value, in which masks cancel, computed again; and whether it may give up with NaN."""
     parts = _of_operands(evaluator, value)
-    return evaluator.exponent(parts.rest) + parts.offset(evaluator)
+    return evaluator.exponent(parts.rest) + parts.offset(evaluator), parts.is_rounded
 
 
 def below_peak(evaluator: Evaluator, term: Term, axes: Axes, is_guarded: bool = True) -> Term:
@@ -149,6 +150,9 @@ def _from_peak(evaluator: Evaluator, term: Term, axes: Axes, is_guarded: bool) -
     gap = parts._replace(masks=((mask, 1), (peak, -1))).total(evaluator, is_guarded=is_guarded)
     if len(parts.masks) > 1:
         gap, _ = _with_lesser_masks(evaluator, parts, gap, axes)
+    elif mask_in(term).is_uneven:  # -1e9 less a peak of -1e4 is rounded, and may yet cancel
+        lost = ((saturated(mask) - saturated(mask - peak)) - peak) * UNIT
+        parts = parts._replace(rest=parts.rest * power_of_e(clip(lost, -LEAST_MASK, LEAST_MASK)))
     return parts._replace(masks=((gap, 1),))
 
 

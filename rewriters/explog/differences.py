@@ -59,7 +59,7 @@ from onnx_stable.rewriters.algebra.terms import (
     plain,
     power_of_e,
 )
-from onnx_stable.rewriters.algebra.unmasking import below_peak, unmasked_value
+from onnx_stable.rewriters.algebra.unmasking import below_peak, unmasked, unmasked_value
 from onnx_stable.rewriters.half.large_results import Source, carried
 from onnx_stable.rewriters.rule import Fix, Hold, finds
 from onnx_stable.rewriters.spellings import multiple
@@ -153,11 +153,12 @@ def without_rounded_masks(root: Value) -> Fix:
         power = power_of_e(x)
         evaluator = evaluator_for(root, power)
         if x is root:
-            result = unmasked_value(evaluator, root)
+            result, gives_up = unmasked_value(evaluator, root)
             result = without_rounding_of_one(result) if _is_less_its_choice(root) else result
-            return or_as_written(root, result) if _can_lose_its_value(root) else result
+            return or_as_written(root, result) if gives_up or _can_lose_its_value(root) else result
         logits = evaluator.exponent(below_peak(evaluator, power, softmax_axes(root)))
-        return evaluator.builder.repeat(root, [logits])
+        result = evaluator.builder.repeat(root, [logits])
+        return or_as_written(root, result) if unmasked(evaluator, power).is_rounded else result
 
     return Fix(build, lambda value: bool(_masked_log_in(value)) or is_read_through(value))
 

@@ -5,17 +5,25 @@ Left as they are, they would make a plausible number of what was NaN, or spoil a
 
 from __future__ import annotations
 
-from onnx_stable._analysis.safeguards import results_of
+from collections.abc import Iterable, Iterator
+
+from onnx_stable._analysis.safeguards import is_safeguarded, readers_of, results_of
 from onnx_stable._build.builder import builder_of, exp, unless_nan, where
 from onnx_stable._graph.constants import is_fixed, uniform
 from onnx_stable._graph.dtypes import is_float
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import EXPONENTIAL, SCALING
+from onnx_stable._graph.operators import ADDITIONS, EXPONENTIAL, SCALING
 from onnx_stable._graph.values import Value
-from onnx_stable._graph.walks import walk
+from onnx_stable._graph.walks import upstream, walk
 from onnx_stable.rewriters.algebra.doubts import doubt_in
 from onnx_stable.rewriters.algebra.reach import Degree
-from onnx_stable.rewriters.algebra.reading import follows_exponential, is_read_through, read, whole
+from onnx_stable.rewriters.algebra.reading import (
+    LOGARITHMS,
+    follows_exponential,
+    is_read_through,
+    read,
+    whole,
+)
 from onnx_stable.rewriters.algebra.rounding import (
     can_vanish,
     inexact_sources,
@@ -27,6 +35,7 @@ from onnx_stable.rewriters.explog.logs import is_log_site
 from onnx_stable.rewriters.explog.ratios import is_a_root, value_site
 from onnx_stable.rewriters.half.large_results import Source, carried
 from onnx_stable.rewriters.rule import Fix, Hold, finds
+from onnx_stable.rewriters.spellings import multiple
 
 _NEARBY = 12
 POOLING = frozenset(["ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"])
@@ -35,7 +44,7 @@ _ARITHMETIC = SCALING | {"Add", "Clip", "Max", "Min", "Pow", "Relu", "Sqrt", "Su
 
 
 def is_site(value: Value) -> bool:
-    return is_log_site(value) or value_site(value) is not None
+    return (is_log_site(value) or value_site(value) is not None) and not is_safeguarded(value)
 
 
 @memoized
@@ -64,6 +73,40 @@ def is_magnified_with_a_site(p: Value) -> bool:
 
     found = results_of(p, SCALING | {"Max", "Min"}, _NEARBY)
     return any(magnifies_it(each) for each in found if not is_site(each))
+
+
+def _is_of_a_log_site(value: Value) -> bool:
+    def factors(each: Value) -> Iterable[Value]:
+        is_of_logs = each.op in ADDITIONS and any(x.op in LOGARITHMS for x in each.inputs)
+        return each.inputs if each.op in SCALING | POOLING or is_of_logs else ()
+
+    return any(x.op in LOGARITHMS and is_site(x) for x in walk([value], factors, _NEARBY))
+
+
+def weights_a_log_site(p: Value) -> bool:
+    """Then the logarithm multiplies its error. An activation, like x * sigmoid(x), stays."""
+
+    def is_its_argument(x: Value) -> bool:
+        return multiple(x).core in upstream([p], limit=2 * _NEARBY)
+
+    def results(value: Value) -> Iterator[Value]:
+        for each in readers_of(value):
+            plain = [x for x in each.inputs if not (is_fixed(x) or follows_exponential(x))]
+            is_weighted = each.op in SCALING and not any(map(is_its_argument, plain))
+            if (
+                (is_weighted or not plain)
+                and each.op in _ARITHMETIC | POOLING
+                and not is_site(each)
+            ):
+                yield each
+
+    return any(
+        other is not weight and _is_of_a_log_site(other) and can_vanish(weight)
+        for weight in walk([p], results, _NEARBY)
+        for product in readers_of(weight)
+        if product.op in ("MatMul", "Mul") and not is_site(product)
+        for other in product.inputs
+    )
 
 
 def _is_power_by_a_tensor(root: Value) -> bool:

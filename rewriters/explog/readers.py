@@ -31,6 +31,7 @@ from onnx_stable.rewriters.explog.neighbours import (
     POWERS,
     is_magnified_with_a_site,
     is_site,
+    weights_a_log_site,
 )
 from onnx_stable.rewriters.explog.ratios import value_site
 from onnx_stable.rewriters.explog.remainders import REMAINDERS
@@ -151,9 +152,14 @@ def _counterparts(p: Value) -> Iterator[Value]:
 def _must_be_exact(p: Value) -> bool:
     """Probabilities that meet have errors that are alike, so one being exact obliges the others."""
     met = walk([p], lambda each: _counterparts(each) if _is_origin(each) else (), _MOST_VISITED)
-    return is_magnified_with_a_site(p) or any(
-        is_site(each) or (_is_origin(each) and _is_shared(each) and _meets_its_stable_twin(each))
-        for each in met
+    return (
+        is_magnified_with_a_site(p)
+        or weights_a_log_site(p)
+        or any(
+            is_site(each)
+            or (_is_origin(each) and _is_shared(each) and _meets_its_stable_twin(each))
+            for each in met
+        )
     )
 
 

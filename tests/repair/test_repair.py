@@ -182,3 +182,12 @@ def test_a_running_product_is_judged_and_cured():
     assert onnx_stable.diff(model, inputs={"x": x}).departures[0].cause == "underflow"
     got = run(onnx_stable.repair(model, {"x": x}).model, x)
     np.testing.assert_allclose(got, np.cumprod(x.astype(np.float64)) ** 0.25, 1e-6)
+
+
+def test_a_float64_epsilon_that_the_optimiser_would_delete():
+    body = "eps = Constant<value = double {1e-300}>() p = Softmax(x) s = Add(p, eps) y = Log(s)"
+    model, x = parsed(f"g (double[2] x) => (double[2] y) {{ {body} }}"), np.array([0.0, -800])
+    assert [each.rule for each in onnx_stable.check(model).findings] == ["lost-epsilon"]
+    repaired = onnx_stable.repair(model, {"x": x}).model
+    assert run(repaired, x)[1] == pytest.approx(-300 * np.log(10))
+    assert onnx_stable.check(repaired).passed

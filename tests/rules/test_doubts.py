@@ -334,3 +334,18 @@ def test_a_logarithm_that_is_held_is_not_taken_for_mended():
     result = rewritten(sketch(form))
     assert [site.rule for site in result.sites] == ["exprel"]
     assert len(result.model.graph.node) < 100
+
+
+def test_the_optimiser_keeps_a_float64_error_that_is_added(mode):
+    model = sketch(
+        lambda x, a: op.Min(exp(x), exp(x) * a + exp(x * 2) * a) / exp(x), F64, shape=(1, 2)
+    )
+    feeds = {"x": np.array([[-2000.0, 1]]), "a": np.full((1, 2), 0.25)}
+    (after,) = run(rewritten(model, mode).model, feeds)
+    assert np.isnan(after[0, 0]) or after[0, 0] == pytest.approx(0.25)
+
+
+def test_a_winner_whose_logarithm_a_divisor_lifts(mode):
+    model = sketch(lambda x, y: op.LogSoftmax(x, axis=-1) / sigmoid(y), shape=(1, 2))
+    feeds = {"x": row(0, -30), "y": row(-40, -40)}
+    assert_right_or_as_it_was(model, feeds, mode, feeds["x"] < 0)

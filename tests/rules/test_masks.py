@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import is_right, rewritten, run
+from harness import assert_kept, is_right, rewritten, run
 from sketch import F16, F32, F64, exp, log, normalised, op, op_types, sigmoid, sketch, softmax
 from truth import truth
 
@@ -190,6 +190,10 @@ BESIDE_A_SITE = {
     "a softmax of one class": lambda x, y, z: (
         exp(x) / exp(x + z) * softmax((y * 2).reduce("ReduceLogSumExp"))
     ),
+    "an absent term": lambda x, y, z: softmax(log(exp(-x) * op.Abs(z) * LEGAL.astype(F32))),
+    "two sizes of mask": lambda x, y, z: (
+        log(sigmoid(x)) - log_p(op.Where(np.tri(4) > 0, x, -1e4), 0)
+    ),
     "a gate less its maximum": lambda x, y, z: (t := log(sigmoid(x)) + z) - op.Max(t, y),
 }
 
@@ -208,3 +212,33 @@ def test_attention_beside_a_site_stays_as_it_is():
         for each in (model, rewritten(model).model)
     )
     assert next(softmaxes) == next(softmaxes)
+
+
+def test_a_label_picks_a_logit_that_has_arrived_masked(mode):
+    model = sketch(lambda x, y: log(sigmoid(x + y)) - (x * y).sum(), shape=(2, 3))
+    feeds = {"x": np.array([[-1e9] * 3, [-200, -199, -1e9]], F32), "y": np.eye(2, 3, dtype=F32)}
+    assert_cured(model, [feeds], mode)
+
+
+SPOILT = {
+    "a column of shares": lambda x, w: normalised(normalised(exp(x) @ w), 0),
+    "an inverted mask": lambda x, w: normalised(exp(-x) @ w),
+    "squared variances": lambda x, w: normalised(((1 - softmax(x)) * softmax(x)) ** 2),
+}
+
+
+@pytest.mark.parametrize("form", SPOILT.values(), ids=SPOILT)
+def test_a_lost_term_spoils_the_other_shares(form, mode):
+    model = sketch(form, shape=(3, 3))
+    x = np.array([[0.3, -1e9, 1], [-1e9, -0.6, -1e9], [-1e9] * 3], F32)
+    feeds = {"x": x, "w": np.random.default_rng(0).uniform(0.1, 1, (3, 3)).astype(F32)}
+    (got,) = run(rewritten(model, mode).model, feeds)
+    # Far masks give the same shares as near ones, which the referee can subtract from 1.
+    (want,) = truth(model, feeds | {"x": np.maximum(x, -200)})
+    assert (is_right(got, want, atol=5e-6) | np.isnan(got)).all()
+
+
+def test_a_mask_that_cannot_be_kept_apart_is_as_the_model_has_it(mode):
+    model = sketch(lambda x, y: softmax(y + x + log(op.Cosh(y))), F16, shape=(1, 3))
+    feeds = {"x": np.full((1, 3), -1e4, F16), "y": np.array([[0.5, -1, 0.25]], F16)}
+    assert_kept(model, feeds, mode)

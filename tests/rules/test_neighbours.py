@@ -29,6 +29,16 @@ def log_sum_exp(x):
 
 
 CURED = {
+    "a tail that weights a logarithm": (
+        lambda x, y: (1 - tanh(y) ** 2) * x * log(sigmoid(x)),
+        (-200, -300, 1),
+        (8, -9.5, 0),
+    ),
+    "a weighted limit": (
+        lambda x, y: op.Min(exp(x), exp(x * 1.01) * y) / exp(x),
+        (-200, -300, 120),
+        (3, -2, 0.1),
+    ),
     "a root of a tail": (
         lambda x, y: op.Sqrt(cdf(x)) * log(sigmoid(y)),
         (-4.2, -5, 1),
@@ -279,7 +289,8 @@ def test_a_guarded_remainder_is_called_partial(name):
     [
         lambda x, y: op.Sqrt(((softplus(x) - y) ** 2).sum()),
         lambda x, y: log(op.Abs(log_sum_exp(x) - y) + 1),
-        lambda x, y: (1 - softmax(y)) ** 2 * log(sigmoid(x)),
+        lambda x, y: y * sigmoid(y) * log(sigmoid(x)),
+        lambda x, y: (sigmoid(y) + 0.5) * log(sigmoid(x)),
     ],
 )
 def test_what_magnifies_nothing_is_not_touched(formula):
