@@ -12,7 +12,7 @@ from onnx_stable._graph.constants import is_fixed
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import HALVES
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import SELECTING
+from onnx_stable._graph.operators import SELECTING, SUMS
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.terms import (
@@ -24,6 +24,7 @@ from onnx_stable.rewriters.algebra.terms import (
     Extent,
     Extreme,
     Group,
+    Hyperbolic,
     Logistic,
     LogisticGap,
     Magnitude,
@@ -284,12 +285,33 @@ def _has_a_gap(term: Term) -> bool:
     )
 
 
+def cancels_along_an_axis(atom: Atom) -> bool:
+    """Does it add up probabilities of both signs, whose plateaus cancel and leave their tails?"""
+    is_total = isinstance(atom, Cumulative | MatMul) or (
+        isinstance(atom, Reduced) and atom.op in SUMS
+    )
+    return is_total and any(map(_has_signed_plateaus, atom.operands))
+
+
+@memoized
+def _has_signed_plateaus(term: Term) -> bool:
+    def is_signed(atom: Atom) -> bool:
+        if isinstance(atom, Choice | Moved):
+            signs = {each.coefficient > 0 for each in atom.terms if each.is_exponential}
+            return len(signs) > 1 or any(map(_has_signed_plateaus, atom.terms))
+        return isinstance(atom, Hyperbolic) or subtracts(atom)
+
+    return any(power == 1 and is_signed(atom) for atom, power in term.factors)
+
+
 @memoized
 def may_lose_digits(term: Term, is_magnified: bool) -> bool:
     """Does a logarithm, a division or a huge factor read a subtraction that no identity spares?"""
     for atom, power in term.factors:
         is_exposed = is_magnified or power < 0
         if subtracts(atom) and (is_exposed or _lifts_probabilities(term, atom)):
+            return True
+        if is_exposed and cancels_along_an_axis(atom):
             return True
         if any(may_lose_digits(each, is_exposed) for each in atom.operands):
             return True

@@ -12,6 +12,7 @@ import math
 from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.idioms import as_log_of_increment, without_moves
 from onnx_stable._build.builder import builder_of, minimum, saturated, where, without_zero
+from onnx_stable._build.forms.scaled import with_error
 from onnx_stable._build.retyping import unrounded, widened
 from onnx_stable._graph.constants import is_fixed, split_constant
 from onnx_stable._graph.dtypes import HALVES
@@ -219,11 +220,9 @@ def with_its_error(held: Value, value: Value) -> Value:
     if has_plateau or _is_of_exponentials(value):
         is_rough = has_plateau or any(map(is_coarse, inexact_sources(value)))
         is_rough |= _subtracts_logarithms(value)
-        if not is_rough:
-            return saturated(held) + form.smallest_normal
-        # What is all error may as well be 0, which a share would show and a larger error not.
-        error = 2 * form.roundoff
-        return where((abs(held) > 0) & (abs(held) < 2 * error), 0, saturated(held) + error)
+        if is_rough:
+            return with_error(saturated(held), 2 * form.roundoff)
+        return saturated(held) + form.smallest_normal
     if not _is_product(value):
         return held
     # With a factor of 0, the product has lost nothing.

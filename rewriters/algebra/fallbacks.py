@@ -73,10 +73,19 @@ def _is_in_place(value: Value) -> bool:
     return is_idle or (value.op in POINTWISE and value.op != "Where")
 
 
+def _moved_quotients(root: Value) -> list[Value]:
+    """What cancels in one may be held by the rest of the term, but in other places."""
+    parts = walk([root], lambda x: filter(is_read_through, x.inputs), _MOST_VISITED)
+    moved = (each.inputs[0] for each in parts if each.op in ("Gather", "Transpose"))
+    return [each for each in moved if each.op == "Div" and each in parts]
+
+
 def with_cancelled(root: Value, term: Term, result: Value, *, falls_back: bool) -> Value:
     """p / p is 1, but NaN for a p that is NaN. Past a move or a sum, the model tells where."""
     builder, near = builder_of(root), _cancelled(root, term, _is_in_place)
-    far = [x for x in _cancelled(root, term, lambda _: True) if x not in near]
+    wholes = [(root, term), *((x, read(x)) for x in _moved_quotients(root))]
+    anywhere = dict.fromkeys(x for each in wholes for x in _cancelled(*each, lambda _: True))
+    far = [x for x in anywhere if x not in near]
     for x in (*near, *far):
         zeros = clip(builder.cast(x, result.dtype), 0, 0)
         result += zeros if x in near else builder.reduce("ReduceSum", zeros, Axes(), False)

@@ -149,6 +149,8 @@ def _named_pair(a: Term, b: Term) -> Term | None:
         a, b = b, a
     size, a, b = a.coefficient, a.unit, b.unit
     if isinstance(a.sole, Logistic) and isinstance(b.sole, Logistic):
+        if a.sole.odds == b.sole.odds**-1:
+            return common * _tanh_of(a.sole.odds) * size
         return common * LogisticGap.term(graph, a.sole.odds, b.sole.odds) * size
     if isinstance(a.sole, Normal) and isinstance(b.sole, Normal):
         return common * NormalGap.term(graph, a.sole.growth, b.sole.growth) * size

@@ -24,6 +24,7 @@ from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import SUMS
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import (
+    cancels_along_an_axis,
     cancels_rounded_scales,
     divides,
     divides_by_its_own_part,
@@ -257,6 +258,8 @@ def _excess_over_one(term: Term) -> Term | None:
 @memoized
 def _log_of_atom(evaluator: Evaluator, atom: Atom | None) -> Value | None:
     builder, log_of = evaluator.builder, evaluator.log
+    if evaluator.is_noisy and atom and cancels_along_an_axis(atom):
+        return None
     match atom:
         case Plain(value):
             return log(evaluator.factor(value))
@@ -293,7 +296,11 @@ def _log_of_atom(evaluator: Evaluator, atom: Atom | None) -> Value | None:
         case MatMul(_, right) if has_fused_ops(atom) and (rows := averaging_softmax(atom)):
             return products.log_softmax_matmul(evaluator.logits(rows), evaluator.value(right))
         case MatMul(left, right) if has_no_negatives(atom):
-            if evaluator.has_exact_scales or may_cancel_in(atom):
+            if (
+                evaluator.has_exact_scales
+                or may_cancel_in(atom)
+                or any(map(divides, atom.operands))
+            ):
                 return None
             return products.log_matmul_exp(log_of(left), log_of(right))
         case Moved(move, terms):

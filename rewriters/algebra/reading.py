@@ -364,10 +364,10 @@ def raised_probability(atom: Far) -> Term | None:
 @_reads("Abs")
 def _abs(value: Value) -> Term | None:
     term = read(value.inputs[0])
-    return _if_exponential(_magnitude(term), term)
+    return _if_exponential(magnitude(term), term)
 
 
-def _magnitude(term: Term) -> Term:
+def magnitude(term: Term) -> Term:
     unit = term.unit if term.unit.is_nonnegative else Magnitude.term(term.graph, term.unit)
     return unit * abs(term.coefficient)
 
@@ -472,7 +472,7 @@ def _limited(op: str, term: Term, limit: Value | float) -> Term:
     if (-read(limit)).is_nonnegative:
         return term if op == "Max" else read(limit)
     if (sign := _sign_of(read(limit))) is not None:
-        positive = Extreme.term(builder.graph, op, (term, _magnitude(read(limit))))
+        positive = Extreme.term(builder.graph, op, (term, magnitude(read(limit))))
         below = term if op == "Max" else read(limit)
         return Choice.term(builder.graph, sign < 0, (below, positive))
     signed = builder.widened(limit)
@@ -501,9 +501,9 @@ def summed(value: Value) -> Term:
     source = value.inputs[0]
     inner = read(source)
     if value.op == "ReduceL1":
-        inner = _magnitude(inner)
+        inner = magnitude(inner)
     elif value.op in ("ReduceL2", "ReduceSumSquare"):
-        inner = simplify(_magnitude(inner) ** 2)
+        inner = simplify(magnitude(inner) ** 2)
     op = "ReduceMean" if value.op == "ReduceMean" else "ReduceSum"
     return reduce(op, filled(inner, source), reduction_axes(value), keeps_dims(value))
 

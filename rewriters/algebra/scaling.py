@@ -39,6 +39,7 @@ from onnx_stable._graph.ports import state_sources
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import (
     ORDINARY_CONSTANT,
+    cancels_along_an_axis,
     cancels_rounded_scales,
     divides,
     subtracts,
@@ -47,7 +48,7 @@ from onnx_stable.rewriters.algebra.cancelling import (
 from onnx_stable.rewriters.algebra.identities import summands
 from onnx_stable.rewriters.algebra.masking import cancels_a_mask, mask_in, may_cancel_in
 from onnx_stable.rewriters.algebra.reach import is_vast
-from onnx_stable.rewriters.algebra.reading import raised_probability
+from onnx_stable.rewriters.algebra.reading import magnitude, raised_probability
 from onnx_stable.rewriters.algebra.saturation import with_ones_apart
 from onnx_stable.rewriters.algebra.slopes import shortfall_of, slope_of, width_of
 from onnx_stable.rewriters.algebra.terms import (
@@ -175,7 +176,20 @@ def _scaled_factor(evaluator: Evaluator, atom: Atom, power: float) -> Scaled:
     most = _MOST_RAISED if is_large else _MOST_TAME_FACTORS
     if abs(power) > most and is_nonnegative(atom):
         return Scaled(None, evaluator.log(atom.as_term()))
-    return _scaled_atom(evaluator, atom)
+    whole = _scaled_atom(evaluator, atom)
+    if evaluator.is_noisy and cancels_along_an_axis(atom):
+        return scaled.with_noise(whole, [_scaled_atom(evaluator, _of_magnitudes(atom))])
+    return whole
+
+
+def _of_magnitudes(total: Atom) -> Atom:
+    graph, sizes = total.graph, [*map(magnitude, total.operands)]
+    match total:
+        case Reduced(op, _, axes, keep):
+            return Reduced.of(graph, op, *sizes, axes, keep)
+        case Cumulative(_, axis, exclusive, reverse):
+            return Cumulative.of(graph, *sizes, axis, exclusive, reverse)
+    return MatMul.of(graph, *sizes)
 
 
 @memoized
@@ -211,7 +225,8 @@ def _scaled_atom(evaluator: Evaluator, atom: Atom) -> Scaled:
             return _softplus(evaluator.exponent(odds))
         case Sum() if evaluator.falls_back and subtracts(atom):
             addends = [*map(parts, with_ones_apart(evaluator, summands(atom.as_term())))]
-            return (scaled.add_with_noise if evaluator.is_noisy else scaled.add)(addends)
+            total = scaled.add(addends)
+            return scaled.with_noise(total, addends) if evaluator.is_noisy else total
         case Sum(terms):
             return scaled.add([parts(term) for term in terms])
         case Difference(first, second):

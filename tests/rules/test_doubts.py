@@ -11,7 +11,7 @@ from harness import (
     run,
     runs_of,
 )
-from sketch import F16, F32, F64, exp, log, op, row, sigmoid, sketch, softmax
+from sketch import F16, F32, F64, exp, log, op, row, sigmoid, sketch, softmax, tanh
 from truth import truth
 
 from onnx_stable._analysis.idioms import is_unless_nan
@@ -349,3 +349,32 @@ def test_a_winner_whose_logarithm_a_divisor_lifts(mode):
     model = sketch(lambda x, y: op.LogSoftmax(x, axis=-1) / sigmoid(y), shape=(1, 2))
     feeds = {"x": row(0, -30), "y": row(-40, -40)}
     assert_right_or_as_it_was(model, feeds, mode, feeds["x"] < 0)
+
+
+def test_plateaus_that_cancel_along_an_axis(mode):
+    def form(x, y):
+        return sigmoid(-y).max() / op.Where(x > 0, sigmoid(x) - 1 - sigmoid(y), sigmoid(y)).sum()
+
+    model = sketch(form, shape=(1, 2))
+    for feeds in ({"x": row(26, -27), "y": row(25, 28)}, {"x": row(26, -27), "y": row(28, 25)}):
+        (before,), (after,) = run(model, feeds), run(rewritten(model, mode).model, feeds)
+        is_kept = (after == before) | np.isnan(after)
+        assert (is_right(after, truth(model, feeds)[0]) | is_kept).all()
+
+
+def test_a_share_of_what_is_all_error(mode):
+    def form(x):
+        return log((t := 1 - op.Reshape(1 - tanh(x) ** 2, [2, 2])) / t.sum())
+
+    model, feeds = sketch(form, shape=ROW), {"x": row(1.6e-7, 4.3e-8, -3.5e-7, 1.1e-7)}
+    (after,) = run(rewritten(model, mode).model, feeds)
+    assert (is_right(after, truth(model, feeds)[0]) | np.isnan(after)).all()
+
+
+def test_a_factor_that_cancels_in_a_moved_operand_leaves_its_nan(mode):
+    def form(x, y):
+        return log((t := softmax(x) * exp(y)) @ (softmax(x) / t).T)
+
+    feeds = {"x": np.array([[np.nan, 0], [1, 2]], F32), "y": np.zeros((2, 2), F32)}
+    (after,) = run(rewritten(sketch(form, shape=(2, 2)), mode).model, feeds)
+    np.testing.assert_allclose(after, [[np.nan] * 2, [np.nan, 0]], atol=1e-6)

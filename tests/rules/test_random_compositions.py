@@ -275,6 +275,8 @@ class Judge:
 
 
 ONCE_FAILED = {
+    "plateaus that cancel in a matrix product": 104367,
+    "a weight that a matrix product divides out": 113627,
     "the logarithm of a share or its floor, which is exactly 0": 100348,
     "a factor that all addends share": 92328,
     "an exponent in the thousands, beside a mask": 104336,

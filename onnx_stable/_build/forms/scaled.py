@@ -182,13 +182,17 @@ def add(terms: Sequence[Scaled]) -> Scaled:
     return _combined(maximum, operator.add, terms)
 
 
-def add_with_noise(terms: Sequence[Scaled]) -> Scaled:
-    """The sum, too large by as much as the terms' own rounding can make it."""
-    total = add(terms)
+def with_error(x: Value, error: Value | float) -> Value:
+    """Larger by that. What is all error becomes 0, as growing alike would not move its share."""
+    return where((abs(x) > 0) & (abs(x) < error * 2), 0, x + error)
+
+
+def with_noise(total: Scaled, terms: Sequence[Scaled]) -> Scaled:
+    """A sum, moved by as much as the rounding of terms of these sizes can move it."""
     shift = saturated(total.scale_or_zero())
     size = functools.reduce(operator.add, (abs(multiply_out(term, shift)) for term in terms))
     noise = saturated(size) * (_ROUNDINGS * (format_of(size.dtype) or SINGLE).roundoff)
-    return Scaled(total.any_part + noise, total.scale, tame=True)
+    return Scaled(with_error(total.mantissa_or_one(), noise), total.scale, total.tame)
 
 
 def extreme(op: str, terms: Sequence[Scaled]) -> Scaled:
