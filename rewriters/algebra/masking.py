@@ -16,7 +16,7 @@ from onnx_stable._graph.constants import is_fixed, stored, uniform
 from onnx_stable._graph.dtypes import is_float
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import ADDITIONS, CASTING, MOVING, REDUCING, SELECTING, family
-from onnx_stable._graph.values import Value
+from onnx_stable._graph.values import Array, Value
 from onnx_stable.rewriters.algebra import terms
 from onnx_stable.rewriters.algebra.cancelling import (
     cancels_rounded_scales,
@@ -152,22 +152,26 @@ def mask_of(value: Value) -> Mask:
 
 
 def _of_sum(value: Value) -> Mask:
-    mask = _either(masks_of_operands(value))
-    if not mask or mask.origin is not Origin.INPUT or mask.is_logged or value.op in REDUCING:
+    mask, is_along = _either(masks_of_operands(value)), value.op in REDUCING | {"CumSum"}
+    if not mask or mask.origin is not Origin.INPUT or mask.is_logged or is_along:
         return mask.added_to()
     cores = [multiple(each).core for each in value.inputs]
-    if any(map(is_fixed, cores)):  # a bias, or the 1 of 1 - m
-        return mask
+    if any(is_fixed(x) and not _finite_elements(x).any() for x in cores):
+        return mask  # of 0 and -inf it swallows nothing
     if peak_axes(value):
         return _at_most_zero(mask).added_to()
-    is_shift = any(each.op in REDUCING for each in cores)
+    is_shift = any(each.op in REDUCING or uniform(each) is not None for each in cores)
     return (mask if is_shift else mask._replace(origin=Origin.ADDED)).added_to()
+
+
+def _finite_elements(value: Value) -> Array:
+    array = stored(value) if value.tensor is not None else np.array(uniform(value) or 0.0)
+    return np.zeros(0) if array is None else array[np.isfinite(array)]
 
 
 def _of_constant(value: Value) -> Mask:
     """An infinite mask needs no care: nothing is left of what is added to it, as it should be."""
-    array = stored(value) if value.tensor is not None else np.array(uniform(value) or 0.0)
-    sizes = np.zeros(0) if array is None else array[np.isfinite(array)]
+    sizes = _finite_elements(value)
     signs = frozenset(sign for sign in (-1, 1) if (sizes * sign > LEAST_MASK).any())
     return Mask(signs, Origin.CONSTANT) if signs else Mask()
 
@@ -258,7 +262,7 @@ def cancels_a_shifted_mask(site: Term) -> bool:
     masks = [*filter(None, map(mask_of, given))] if len(given) > 1 else []
     if len(masks) < 2 or not any(each.sums for each in masks) or terms.is_carried(site):
         return False
-    return _is_separable(site) and _can_cancel_anywhere(site) and not cancels_a_mask(site)
+    return _can_cancel_anywhere(site) and not cancels_a_mask(site)
 
 
 def rounds_beside_a_mask(atom: Atom) -> bool:
@@ -290,4 +294,7 @@ def passes_over_a_guard(term: Term) -> bool:
 
 
 def may_cancel_in(product: terms.MatMul) -> bool:
+    masks = [*map(mask_in, product.operands)]
+    if are_opposed(masks) and any(each.sums for each in masks):
+        return True
     return opposes_its_operands(product, is_masked=_of_atom(product).is_likely)

@@ -71,7 +71,7 @@ def is_magnified_with_a_site(p: Value) -> bool:
         is_joined = product.op in ("Max", "Min", "Mul") and any(map(sites_behind, product.inputs))
         return is_joined and needs_its_digits_near_zero(product)
 
-    found = results_of(p, SCALING | {"Max", "Min"}, _NEARBY)
+    found = results_of(p, SCALING | POOLING | {"Max", "Min"}, _NEARBY)
     return any(magnifies_it(each) for each in found if not is_site(each))
 
 

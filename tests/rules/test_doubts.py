@@ -11,7 +11,7 @@ from harness import (
     run,
     runs_of,
 )
-from sketch import F16, F32, F64, exp, log, op, row, sigmoid, sketch, softmax, tanh
+from sketch import F16, F32, F64, exp, log, op, row, sigmoid, sketch, softmax
 from truth import truth
 
 from onnx_stable._analysis.idioms import is_unless_nan
@@ -360,15 +360,6 @@ def test_plateaus_that_cancel_along_an_axis(mode):
         (before,), (after,) = run(model, feeds), run(rewritten(model, mode).model, feeds)
         is_kept = (after == before) | np.isnan(after)
         assert (is_right(after, truth(model, feeds)[0]) | is_kept).all()
-
-
-def test_a_share_of_what_is_all_error(mode):
-    def form(x):
-        return log((t := 1 - op.Reshape(1 - tanh(x) ** 2, [2, 2])) / t.sum())
-
-    model, feeds = sketch(form, shape=ROW), {"x": row(1.6e-7, 4.3e-8, -3.5e-7, 1.1e-7)}
-    (after,) = run(rewritten(model, mode).model, feeds)
-    assert (is_right(after, truth(model, feeds)[0]) | np.isnan(after)).all()
 
 
 def test_a_factor_that_cancels_in_a_moved_operand_leaves_its_nan(mode):

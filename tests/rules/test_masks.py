@@ -194,6 +194,9 @@ BESIDE_A_SITE = {
     "two sizes of mask": lambda x, y, z: (
         log(sigmoid(x)) - log_p(op.Where(np.tri(4) > 0, x, -1e4), 0)
     ),
+    "a bias": lambda x, y, z: normalised(exp(x + np.arange(4.0) / 2)),
+    "a margin": lambda x, y, z: sigmoid(x - 1) / sigmoid(y),
+    "a prefix sum": lambda x, y, z: exp(op.CumSum(x, np.int64(1))) / exp(x),
     "a gate less its maximum": lambda x, y, z: (t := log(sigmoid(x)) + z) - op.Max(t, y),
 }
 
@@ -222,13 +225,15 @@ def test_a_label_picks_a_logit_that_has_arrived_masked(mode):
 
 SPOILT = {
     "a column of shares": lambda x, w: normalised(normalised(exp(x) @ w), 0),
+    "a margin over prefix sums": lambda x, w: op.CumSum(exp(x), np.int64(1)) / exp(x + 0.5).sum(),
+    "opposed operands": lambda x, w: log(exp(1 - x) @ exp(x.T + w)) * np.eye(3),
     "an inverted mask": lambda x, w: normalised(exp(-x) @ w),
     "squared variances": lambda x, w: normalised(((1 - softmax(x)) * softmax(x)) ** 2),
 }
 
 
 @pytest.mark.parametrize("form", SPOILT.values(), ids=SPOILT)
-def test_a_lost_term_spoils_the_other_shares(form, mode):
+def test_what_a_mask_has_spoilt_stays_nan(form, mode):
     model = sketch(form, shape=(3, 3))
     x = np.array([[0.3, -1e9, 1], [-1e9, -0.6, -1e9], [-1e9] * 3], F32)
     feeds = {"x": x, "w": np.random.default_rng(0).uniform(0.1, 1, (3, 3)).astype(F32)}

@@ -34,6 +34,11 @@ CURED = {
         (-200, -300, 1),
         (8, -9.5, 0),
     ),
+    "a sum of tails over a logarithm": (
+        lambda x, y: (1 - tanh(y) ** 2).sum() / log(cdf(x)),
+        (7, 8, 6.5),
+        (8, -9.5, 7.5),
+    ),
     "a weighted limit": (
         lambda x, y: op.Min(exp(x), exp(x * 1.01) * y) / exp(x),
         (-200, -300, 120),

@@ -275,6 +275,7 @@ class Judge:
 
 
 ONCE_FAILED = {
+    "a share of what is all error": 107154,
     "plateaus that cancel in a matrix product": 104367,
     "a weight that a matrix product divides out": 113627,
     "the logarithm of a share or its floor, which is exactly 0": 100348,
