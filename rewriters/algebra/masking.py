@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -137,6 +138,8 @@ def mask_of(value: Value) -> Mask:
     if op in ("Mul", "Div", "MatMul"):
         pairs = [value.inputs] if op == "Div" else [value.inputs, value.inputs[::-1]]
         return _either(_of_multiple(op, *pair) for pair in pairs)
+    if op == "Abs" and (mask := mask_of(value.inputs[0])) and not mask.is_logged:
+        return mask._replace(signs=_POSITIVE)
     if op in _DISTORTING and (mask := mask_of(value.inputs[0])).is_logged:
         return mask._replace(signs=_BOTH)
     if op in _ADDING:
@@ -177,10 +180,18 @@ def _of_constant(value: Value) -> Mask:
 
 
 def _picked_by_a_label(product: Value) -> Mask:
-    """The sum(x * y) of a cross entropy is the mask, where x has arrived masked."""
+    """Of an x that has arrived masked, in sum(x * y) or in x * y + (1 - y) * mask."""
+    masks = [*map(mask_of, product.inputs)]
+    if not all(masks) or any(m.is_likely or m.is_logged for m in masks) or squared(product):
+        return Mask()
+    beside = (x for node in product.readers if node.op in ADDITIONS for x in node.inputs)
+    is_blended = any(x.op == "Mul" and any(map(_is_constant_mask, x.inputs)) for x in beside)
     is_summed = any(node.op == "ReduceSum" for node in product.readers)
-    masks = [*map(mask_of, product.inputs)] if is_summed and not squared(product) else []
-    return masks[0] if masks and all(mask == Mask(_NEGATIVE) for mask in masks) else Mask()
+    return max(masks, key=lambda mask: mask.sums) if is_summed or is_blended else Mask()
+
+
+def _is_constant_mask(value: Value) -> bool:
+    return is_fixed(value) and bool(mask_of(value))
 
 
 def _of_multiple(op: str, x: Value, factor: Value) -> Mask:
@@ -191,7 +202,7 @@ def _of_multiple(op: str, x: Value, factor: Value) -> Mask:
         return mask._replace(signs=_BOTH, origin=Origin.MIXED) if is_mixed else Mask()
     if not mask or not (number := uniform(factor) or mask.is_likely or mask.is_logged):
         return Mask()
-    if is_fixed(factor) and mask_of(factor) and not mask.is_logged:
+    if math.isinf(number) or (_is_constant_mask(factor) and not mask.is_logged):
         return Mask()  # the factor is the mask, and this says where it applies
     if follows_exponential(factor) and mask_in(read(factor)):
         return Mask()  # a masked probability makes it 0

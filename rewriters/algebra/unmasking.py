@@ -271,12 +271,13 @@ def _of_linear(evaluator: Evaluator, value: Value) -> Unmasked:
     parts = _of_exponent(evaluator, x)
     rest = evaluator.exponent(parts.rest)
 
-    def applied(part: Value) -> Value:
-        others = [evaluator.lift(each) if is_product else each for each in value.inputs]
+    def applied(part: Value, held: Callable[[Value], Value] = lambda factor: factor) -> Value:
+        others = [held(evaluator.lift(each)) if is_product else each for each in value.inputs]
         others[value.inputs.index(x)] = part
         return evaluator.builder.repeat(value, others)
 
-    mask = applied(evaluator.builder.spread(parts.total(evaluator), rest))
+    # Where there is no mask, an infinite weight would make NaN of it.
+    mask = applied(evaluator.builder.spread(parts.total(evaluator), rest), saturated)
     is_rounded = parts.is_rounded or value.op == "ReduceMean"
     return Unmasked(power_of_e(applied(rest)), ((mask, 1),), is_rounded, parts.can_vanish)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from harness import assert_kept, is_right, rewritten, run
-from sketch import F16, F32, F64, exp, log, normalised, op, op_types, sigmoid, sketch, softmax
+from sketch import F16, F32, F64, exp, log, normalised, op, op_types, row, sigmoid, sketch, softmax
 from truth import truth
 
 LOWEST = float(np.finfo(F32).min)
@@ -197,6 +197,7 @@ BESIDE_A_SITE = {
     "a bias": lambda x, y, z: normalised(exp(x + np.arange(4.0) / 2)),
     "a margin": lambda x, y, z: sigmoid(x - 1) / sigmoid(y),
     "a prefix sum": lambda x, y, z: exp(op.CumSum(x, np.int64(1))) / exp(x),
+    "a distance": lambda x, y, z: exp(x + z) / exp(-op.Abs(y)),
     "a gate less its maximum": lambda x, y, z: (t := log(sigmoid(x)) + z) - op.Max(t, y),
 }
 
@@ -247,3 +248,20 @@ def test_a_mask_that_cannot_be_kept_apart_is_as_the_model_has_it(mode):
     model = sketch(lambda x, y: softmax(y + x + log(op.Cosh(y))), F16, shape=(1, 3))
     feeds = {"x": np.full((1, 3), -1e4, F16), "y": np.array([[0.5, -1, 0.25]], F16)}
     assert_kept(model, feeds, mode)
+
+
+def test_a_blend_keeps_a_logit_that_has_arrived_masked(mode):
+    model = sketch(lambda x, y, z: sigmoid(x + z) / exp(x * y + (1 - y) * -1e9), shape=(1, 3))
+    assert_cured(model, [{"x": row(-1e9, -1e9, 1), "y": row(1, 0, 1), "z": row(1, 2, 3)}], mode)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x, y, z: exp(x + (1 - y) * -np.inf) / exp(z),
+        lambda x, y, z: log(sigmoid(x)) - ((y + 2) * (z - np.inf)).sum(),
+    ],
+)
+def test_an_infinite_factor_is_no_mask(form, mode):
+    feeds = {"x": row(1, 2), "y": row(0, 0), "z": row(1, 3)}
+    assert_kept(sketch(form, shape=(1, 2)), feeds, mode)
