@@ -9,7 +9,15 @@ from onnx_stable._graph.constants import split_constant, uniform
 from onnx_stable._graph.dims import Axes, reduced
 from onnx_stable._graph.dtypes import BOOL, FLOATS
 from onnx_stable._graph.formats import largest
-from onnx_stable._graph.operators import ARITHMETIC, CASTING, CONTRACTIONS, RESHAPING, SELECTING
+from onnx_stable._graph.memo import memoized
+from onnx_stable._graph.operators import (
+    ARITHMETIC,
+    BROADCASTING,
+    CASTING,
+    CONTRACTIONS,
+    RESHAPING,
+    SELECTING,
+)
 from onnx_stable._graph.shapes import keeps_dims, reduction_axes, shape_of
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
@@ -269,3 +277,14 @@ def shared_maximum(exponent: Value) -> Value | None:
         source = _maximum_in(shift.inputs[1])
         return source if source.op == "Max" else None
     return None
+
+
+@memoized
+def differ_by_a_move(a: Value, b: Value) -> bool:
+    if any(x.op in SELECTING and x.inputs[0] is y for x, y in ((a, b), (b, a))):
+        return True
+    if a.op != b.op or a.op not in BROADCASTING or len(a.inputs) != len(b.inputs):
+        return False
+    orders = (b.inputs, b.inputs[::-1]) if a.op in ("Add", "Mul") else (b.inputs,)
+    pairs = (zip(a.inputs, order, strict=True) for order in orders)
+    return any(all(x is y or differ_by_a_move(x, y) for x, y in each) for each in pairs)

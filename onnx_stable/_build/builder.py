@@ -30,7 +30,8 @@ class Builder(NodeTable):
     def arithmetic(self, op: str, a: Value | float, b: Value | float) -> Value:
         if type(a) is not Value or type(b) is not Value:
             a, b = self._operands(a, b)
-        if op == "Add" and a.dtype == FLOAT64 and any(map(is_taken_for_zero, (a, b))):
+        is_wide_sum = op == "Add" and a.dtype == FLOAT64 and self.opset >= 8
+        if is_wide_sum and any(map(is_taken_for_zero, (a, b))):
             return self.op("Sum", a, b)
         return self._quotient(a, b) if op == "Div" else self.op(op, a, b)
 

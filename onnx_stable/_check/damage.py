@@ -101,7 +101,8 @@ class Damage:
 
     def _epsilons_taken_for_zero(self) -> Iterator[Finding]:
         for guard in self._values:
-            is_dropped = guard.op == "Add" and any(map(is_taken_for_zero, guard.inputs))
+            addends = filter(is_taken_for_zero, guard.inputs if guard.op == "Add" else ())
+            is_dropped = any(self._scalar(each) is not None for each in addends)
             if is_dropped and (path := self._path_to_singularity(guard)):
                 yield _finding(
                     LOST_EPSILON,

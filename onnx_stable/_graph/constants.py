@@ -146,7 +146,7 @@ def rounded(number: float, dtype: int) -> float:
 
 
 def is_taken_for_zero(value: Value) -> bool:
-    """onnxruntime's optimiser reads a constant as float32, and deletes an Add or Sub of a 0."""
+    """onnxruntime's optimiser reads a constant as float32, and deletes an Add of a lone 0."""
     number = uniform(value) if value.dtype == FLOAT64 else None
     return bool(number and not rounded(number, FLOAT32))
 

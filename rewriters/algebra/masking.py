@@ -66,6 +66,7 @@ class Mask(NamedTuple):
     sums: int = 0  # how often the model has added to it, and so rounded something away
     is_logged: bool = False  # it has been through a Log, where the naive graph has an infinity
     is_uneven: bool = False  # it has several origins, whose sizes may differ
+    is_biased: bool = False  # constants were added, which makes it no more likely
 
     def __bool__(self) -> bool:
         return bool(self.signs)
@@ -76,7 +77,7 @@ class Mask(NamedTuple):
 
     @property
     def is_rounded(self) -> bool:
-        return self.is_likely and self.sums > 0
+        return (self.is_likely or self.is_biased) and self.sums > 0
 
     def times(self, factor: float) -> Mask:
         return self._replace(signs=frozenset(-s for s in self.signs)) if factor < 0 else self
@@ -92,9 +93,10 @@ _NEGATIVE, _POSITIVE, _BOTH = frozenset([-1]), frozenset([1]), frozenset([-1, 1]
 
 
 def _either(masks: Iterable[Mask]) -> Mask:
-    signs, origins, sums, logged, uneven = zip(*([*filter(None, masks)] or [Mask()]), strict=True)
-    is_uneven = any(uneven) or len({*origins}) > 1
-    return Mask(frozenset().union(*signs), max(origins), max(sums), any(logged), is_uneven)
+    found = [*filter(None, masks)] or [Mask()]
+    signs, origins, sums, logged, uneven, biased = zip(*found, strict=True)
+    flags = any(logged), any(uneven) or len({*origins}) > 1, any(biased)
+    return Mask(frozenset().union(*signs), max(origins), max(sums), *flags)
 
 
 def are_opposed(masks: Sequence[Mask]) -> bool:
@@ -159,11 +161,13 @@ def _of_sum(value: Value) -> Mask:
     if not mask or mask.origin is not Origin.INPUT or mask.is_logged or is_along:
         return mask.added_to()
     cores = [multiple(each).core for each in value.inputs]
-    if any(is_fixed(x) and not _finite_elements(x).any() for x in cores):
-        return mask  # of 0 and -inf it swallows nothing
+    if bias := next(filter(is_fixed, cores), None):
+        if not _finite_elements(bias).any():  # of 0 and -inf it swallows nothing
+            return mask
+        return (mask if uniform(bias) else mask._replace(is_biased=True)).added_to()
     if peak_axes(value):
         return _at_most_zero(mask).added_to()
-    is_shift = any(each.op in REDUCING or uniform(each) is not None for each in cores)
+    is_shift = any(each.op in REDUCING for each in cores)
     return (mask if is_shift else mask._replace(origin=Origin.ADDED)).added_to()
 
 

@@ -6,7 +6,12 @@ import math
 from collections.abc import Callable, Iterator
 
 from onnx_stable._analysis.facts import length_along
-from onnx_stable._analysis.idioms import as_log_of_increment, clip_limits, without_casts
+from onnx_stable._analysis.idioms import (
+    as_log_of_increment,
+    clip_limits,
+    differ_by_a_move,
+    without_casts,
+)
 from onnx_stable._analysis.recurrences import is_running_product
 from onnx_stable._analysis.safeguards import is_safeguarded
 from onnx_stable._build.builder import builder_of
@@ -23,7 +28,6 @@ from onnx_stable._graph.operators import (
     EXPONENTIAL,
     RESHAPING,
     SAME_SHAPE,
-    SELECTING,
     SUMS,
 )
 from onnx_stable._graph.shapes import (
@@ -40,6 +44,7 @@ from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra import contractions
 from onnx_stable.rewriters.algebra.cancelling import divides_by_its_own_part
 from onnx_stable.rewriters.algebra.identities import add, as_odds, logistic, reduce, simplify
+from onnx_stable.rewriters.algebra.limits import limited, magnitude
 from onnx_stable.rewriters.algebra.moves import AsIn, move_of
 from onnx_stable.rewriters.algebra.reach import Degree, peaks_along, reach
 from onnx_stable.rewriters.algebra.reshaping import moved, through_unit_axes
@@ -48,7 +53,6 @@ from onnx_stable.rewriters.algebra.terms import (
     Choice,
     Cumulative,
     Extent,
-    Extreme,
     Far,
     Group,
     Logistic,
@@ -63,7 +67,6 @@ from onnx_stable.rewriters.algebra.terms import (
     Term,
     exp_of,
     exponential,
-    is_nonnegative,
     plain,
     power_of_e,
 )
@@ -367,11 +370,6 @@ def _abs(value: Value) -> Term | None:
     return _if_exponential(magnitude(term), term)
 
 
-def magnitude(term: Term) -> Term:
-    unit = term.unit if term.unit.is_nonnegative else Magnitude.term(term.graph, term.unit)
-    return unit * abs(term.coefficient)
-
-
 def _is_flat(term: Term) -> bool:
     """It holds a long product, and no exponential; or it is a constant."""
     atoms = [atom for atom, _ in term.factors if atom.is_exponential]
@@ -382,19 +380,8 @@ def _is_flat(term: Term) -> bool:
 def is_mirrored(value: Value) -> bool:
     """Does it compare a * b with transpose(a) * b? The two are equal wherever a stays in place."""
     a, b = value.inputs
-    is_alike = a.op in ("Mul", "Div") and a is not b and _differ_by_a_move(a, b)
+    is_alike = a.op in ("Mul", "Div") and a is not b and differ_by_a_move(a, b)
     return is_alike and (follows_exponential(a) or a.dtype == FLOAT16)
-
-
-@memoized
-def _differ_by_a_move(a: Value, b: Value) -> bool:
-    if any(x.op in SELECTING and x.inputs[0] is y for x, y in ((a, b), (b, a))):
-        return True
-    if a.op != b.op or a.op not in BROADCASTING or len(a.inputs) != len(b.inputs):
-        return False
-    orders = (b.inputs, b.inputs[::-1]) if a.op in ("Add", "Mul") else (b.inputs,)
-    pairs = (zip(a.inputs, order, strict=True) for order in orders)
-    return any(all(x is y or _differ_by_a_move(x, y) for x, y in each) for each in pairs)
 
 
 def _undone(total: Value) -> Term | None:
@@ -445,43 +432,8 @@ def _extreme(value: Value) -> Term | None:
     if not term.is_exponential or not term.is_nonnegative:
         return None
     for op, limit in steps:
-        term = _limited(op, term, limit)
+        term = limited(op, term, limit, read)
     return term
-
-
-def _sign_of(term: Term) -> Value | None:
-    """Its weight, if it is a positive exponential but for one."""
-    signed = [(atom, power) for atom, power in term.factors if not is_nonnegative(atom)]
-    match signed:
-        case [(Plain(weight), 1 | -1)] if term.is_exponential:
-            return builder_of(weight).widened(weight) * math.copysign(1, term.coefficient)
-    return None
-
-
-def _limited(op: str, term: Term, limit: Value | float) -> Term:
-    builder = builder_of(term)
-    number = uniform(limit) if isinstance(limit, Value) else limit
-    if number is not None and (number <= 0 if op == "Max" else number == math.inf):
-        return term
-    if not isinstance(limit, Value):
-        if not 0 <= limit < math.inf:
-            raise Unsupported("it is clipped to a constant")
-        return Extreme.term(builder.graph, op, (term, Term(builder.graph, limit)))
-    if read(limit).is_nonnegative:
-        return Extreme.term(builder.graph, op, (term, read(limit)))
-    if (-read(limit)).is_nonnegative:
-        return term if op == "Max" else read(limit)
-    if (sign := _sign_of(read(limit))) is not None:
-        positive = Extreme.term(builder.graph, op, (term, magnitude(read(limit))))
-        below = term if op == "Max" else read(limit)
-        return Choice.term(builder.graph, sign < 0, (below, positive))
-    signed = builder.widened(limit)
-    positive = Extreme.term(builder.graph, op, (term, plain(builder.op("Relu", signed))))
-    return (
-        positive
-        if op == "Max"
-        else Choice.term(builder.graph, signed < 0, (plain(limit), positive))
-    )
 
 
 @_reads(*("ReduceSum", "ReduceMean", "ReduceL1", "ReduceL2", "ReduceSumSquare"))

@@ -46,9 +46,10 @@ from onnx_stable.rewriters.algebra.cancelling import (
     with_its_part_whole,
 )
 from onnx_stable.rewriters.algebra.identities import summands
+from onnx_stable.rewriters.algebra.limits import magnitude
 from onnx_stable.rewriters.algebra.masking import cancels_a_mask, mask_in, may_cancel_in
 from onnx_stable.rewriters.algebra.reach import is_vast
-from onnx_stable.rewriters.algebra.reading import magnitude, raised_probability
+from onnx_stable.rewriters.algebra.reading import raised_probability
 from onnx_stable.rewriters.algebra.saturation import with_ones_apart
 from onnx_stable.rewriters.algebra.slopes import shortfall_of, slope_of, width_of
 from onnx_stable.rewriters.algebra.terms import (

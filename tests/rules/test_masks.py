@@ -265,3 +265,8 @@ def test_a_blend_keeps_a_logit_that_has_arrived_masked(mode):
 def test_an_infinite_factor_is_no_mask(form, mode):
     feeds = {"x": row(1, 2), "y": row(0, 0), "z": row(1, 3)}
     assert_kept(sketch(form, shape=(1, 2)), feeds, mode)
+
+
+def test_a_bias_makes_no_mask_likely():
+    model = sketch(lambda x: op.LayerNormalization(log_p(x + np.arange(6.0)), np.ones(6)))
+    assert [site.rule for site in rewritten(model).sites] == ["log-softmax"]
