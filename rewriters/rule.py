@@ -22,6 +22,7 @@ class Fix:
     build: Callable[[], Value]  # in any float type; it may raise Unsupported
     inside: Inside = lambda value: False
     remark: str = ""  # follows the new formula in the report
+    caveat: Callable[[Value], str] = lambda built: ""  # a remark that only the built form shows
 
 
 @dataclass(frozen=True)

@@ -207,12 +207,12 @@ class Plan:
         self.edit.replacements |= {old: Replacement(rule, value) for old, value in planned.items()}
         self.edit.live -= {old.node for old in planned if old.node and len(old.node.outputs) == 1}
         labels, before = self._describe(root, fix.inside)
-        after = formula(planned[root])
+        after, remark = formula(planned[root]), fix.remark or fix.caveat(built[root])
         # The workings of a long form, or of an earlier one, say less than what it computes.
         if "..." in after or any(map(_is_ours, all_needs[0].values)):
-            after = before + (fix.remark or ", rearranged to keep its range and its digits")
+            after = before + (remark or ", rearranged to keep its range and its digits")
         else:
-            after += fix.remark
+            after += remark
         self._sites[root] = Site(rule, root.name, labels, before, after, self._place(root))
 
     def _is_read_wide(self, root: Value) -> bool:

@@ -10,6 +10,7 @@ from onnx_stable._build.forms.elementwise import log1p_near_zero
 from onnx_stable._graph.memo import Unsupported, memoized
 from onnx_stable._graph.operators import EXPONENTIAL
 from onnx_stable._graph.values import Value
+from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.cancelling import (
     divides_by_its_own_part,
     has_an_inner_pole,
@@ -29,7 +30,7 @@ from onnx_stable.rewriters.algebra.fallbacks import (
     with_cancelled,
 )
 from onnx_stable.rewriters.algebra.logarithms import added_to_one
-from onnx_stable.rewriters.algebra.masking import cancels_a_shifted_mask
+from onnx_stable.rewriters.algebra.masking import Mask, Origin, cancels_a_shifted_mask, mask_in
 from onnx_stable.rewriters.algebra.reach import Reach, reach, safe_exponent
 from onnx_stable.rewriters.algebra.reading import (
     LOGARITHMS,
@@ -138,6 +139,15 @@ def stable_log(root: Value, term: Term, *, falls_back: bool = False) -> Value:
     return unless_moved(result, noisy, is_log=True) if noisy else result
 
 
+def lost_mask(mask: Mask, built: Value) -> str:
+    """The remark for a form that has a guard which gives NaN, beside a mask that the model adds."""
+    if mask.origin is Origin.INPUT:
+        return ""
+    planned = walk([built], lambda x: () if x.scope else x.inputs)
+    is_guarded = builder_of(built).constant(math.nan, built.dtype) in planned
+    return f"{PARTIAL} a mask that cancels may leave NaN" if is_guarded else ""
+
+
 def _fix(root: Value, term: Term, *, is_logged: bool, sign: int = 1) -> Fix:
     doubt = doubt_in(term, is_logged)
 
@@ -155,7 +165,8 @@ def _fix(root: Value, term: Term, *, is_logged: bool, sign: int = 1) -> Fix:
 
     is_rough = is_logged and lacks_digits_that_are_needed(root, term)
     why = doubt or ("it has too few digits near 0 for what reads it" if is_rough else "")
-    return Fix(build, is_read_through, remark=why and f"{PARTIAL} {why}")
+    remark = why and f"{PARTIAL} {why}"
+    return Fix(build, is_read_through, remark, lambda built: lost_mask(mask_in(term), built))
 
 
 def value_fix(root: Value, term: Term) -> Fix:

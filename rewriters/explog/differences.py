@@ -50,7 +50,7 @@ from onnx_stable.rewriters.algebra.rounding import (
     is_coarse,
     is_magnified,
 )
-from onnx_stable.rewriters.algebra.sites import stable_value
+from onnx_stable.rewriters.algebra.sites import lost_mask, stable_value
 from onnx_stable.rewriters.algebra.terms import (
     Choice,
     Extreme,
@@ -160,7 +160,11 @@ def without_rounded_masks(root: Value) -> Fix:
         result = evaluator.builder.repeat(root, [logits])
         return or_as_written(root, result) if unmasked(evaluator, power).is_rounded else result
 
-    return Fix(build, lambda value: bool(_masked_log_in(value)) or is_read_through(value))
+    def inside(value: Value) -> bool:
+        return bool(_masked_log_in(value)) or is_read_through(value)
+
+    mask = mask_of(root.inputs[0] if root.op in NORMALISING else root)
+    return Fix(build, inside, caveat=lambda built: lost_mask(mask, built))
 
 
 def _is_beside_a_site(difference: Value) -> bool:

@@ -270,3 +270,12 @@ def test_an_infinite_factor_is_no_mask(form, mode):
 def test_a_bias_makes_no_mask_likely():
     model = sketch(lambda x: op.LayerNormalization(log_p(x + np.arange(6.0)), np.ones(6)))
     assert [site.rule for site in rewritten(model).sites] == ["log-softmax"]
+
+
+@pytest.mark.parametrize("name", ["groups", "magnitudes", "uneven weights", "ratio", "slots"])
+def test_a_site_that_can_keep_nan_is_called_partial(name):
+    model = masked((CANCELLED | NOT_ALWAYS_CANCELLED)[name], SPELLINGS["where"])
+    result = rewritten(model)
+    keeps_nan = np.isnan(run(result.model, samples()[0])[0]).any()
+    assert keeps_nan == (name in NOT_ALWAYS_CANCELLED)
+    assert keeps_nan == any("partial cure" in site.after for site in result.sites)
