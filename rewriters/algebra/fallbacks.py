@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from onnx_stable._build.builder import builder_of, clip, unless_nan, where
 from onnx_stable._build.retyping import lifted, unrounded, widened
@@ -75,7 +75,11 @@ def _is_in_place(value: Value) -> bool:
 
 def _moved_quotients(root: Value) -> list[Value]:
     """What cancels in one may be held by the rest of the term, but in other places."""
-    parts = walk([root], lambda x: filter(is_read_through, x.inputs), _MOST_VISITED)
+
+    def operands(value: Value) -> Iterable[Value]:
+        return () if value.op in EXPONENTIAL else filter(is_read_through, value.inputs)
+
+    parts = walk([root], operands, _MOST_VISITED)
     moved = (each.inputs[0] for each in parts if each.op in ("Gather", "Transpose"))
     return [each for each in moved if each.op == "Div" and each in parts]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
 
 from onnx_stable._build.builder import builder_of, without_subnormals
 from onnx_stable._build.forms.elementwise import log1p_near_zero
@@ -30,7 +31,7 @@ from onnx_stable.rewriters.algebra.fallbacks import (
     with_cancelled,
 )
 from onnx_stable.rewriters.algebra.logarithms import added_to_one
-from onnx_stable.rewriters.algebra.masking import Mask, Origin, cancels_a_shifted_mask, mask_in
+from onnx_stable.rewriters.algebra.masking import Origin, cancels_a_shifted_mask, mask_in
 from onnx_stable.rewriters.algebra.reach import Reach, reach, safe_exponent
 from onnx_stable.rewriters.algebra.reading import (
     LOGARITHMS,
@@ -47,6 +48,7 @@ from onnx_stable.rewriters.algebra.rounding import (
 )
 from onnx_stable.rewriters.algebra.terms import (
     Group,
+    Logistic,
     Softmax,
     Sum,
     Term,
@@ -139,9 +141,9 @@ def stable_log(root: Value, term: Term, *, falls_back: bool = False) -> Value:
     return unless_moved(result, noisy, is_log=True) if noisy else result
 
 
-def lost_mask(mask: Mask, built: Value) -> str:
+def lost_mask(term: Term, built: Value) -> str:
     """The remark for a form that has a guard which gives NaN, beside a mask that the model adds."""
-    if mask.origin is Origin.INPUT:
+    if isinstance(term.sole, Logistic) or mask_in(term).origin is Origin.INPUT:
         return ""
     planned = walk([built], lambda x: () if x.scope else x.inputs)
     is_guarded = builder_of(built).constant(math.nan, built.dtype) in planned
@@ -166,7 +168,7 @@ def _fix(root: Value, term: Term, *, is_logged: bool, sign: int = 1) -> Fix:
     is_rough = is_logged and lacks_digits_that_are_needed(root, term)
     why = doubt or ("it has too few digits near 0 for what reads it" if is_rough else "")
     remark = why and f"{PARTIAL} {why}"
-    return Fix(build, is_read_through, remark, lambda built: lost_mask(mask_in(term), built))
+    return Fix(build, is_read_through, remark, partial(lost_mask, term))
 
 
 def value_fix(root: Value, term: Term) -> Fix:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 
 from onnx_stable._analysis.idioms import as_log_of_increment, without_casts
@@ -145,12 +146,13 @@ def _unless_it_cancels(root: Value) -> Value:
 
 
 def without_rounded_masks(root: Value) -> Fix:
+    x = root.inputs[0] if root.op in NORMALISING else root
+    power = power_of_e(x)
+
     def build() -> Value:
         given = filter(None, map(log_argument, root.inputs))
         if root.op in ADDITIONS and any(map(is_carried, given)):
             return _unless_it_cancels(root)
-        x = root.inputs[0] if root.op in NORMALISING else root
-        power = power_of_e(x)
         evaluator = evaluator_for(root, power)
         if x is root:
             result, gives_up = unmasked_value(evaluator, root)
@@ -163,8 +165,7 @@ def without_rounded_masks(root: Value) -> Fix:
     def inside(value: Value) -> bool:
         return bool(_masked_log_in(value)) or is_read_through(value)
 
-    mask = mask_of(root.inputs[0] if root.op in NORMALISING else root)
-    return Fix(build, inside, caveat=lambda built: lost_mask(mask, built))
+    return Fix(build, inside, caveat=functools.partial(lost_mask, power))
 
 
 def _is_beside_a_site(difference: Value) -> bool:
