@@ -258,11 +258,11 @@ def _hashed(array: Array, seed: int) -> Array:
     """A number between -1 and 1 for each distinct value."""
     if array.itemsize == 8:  # all its digits count, or close values would move as one
         halves = np.array(array)[..., None].view(np.uint32)
-        bits = halves[..., 0] * np.uint32(0x9E3779B1) ^ halves[..., 1]
+        bits = np.multiply(halves[..., 0], np.uint32(0x9E3779B1)) ^ halves[..., 1]
     else:
         bits = np.asarray(array, np.float32).view(np.uint32)
     factor = np.uint32(np.random.default_rng(seed).integers(1 << 30, 1 << 31) * 2 + 1)
-    return np.array((bits * factor).view(np.int32) * 2.0**-31)
+    return np.array(np.multiply(bits, factor).view(np.int32) * 2.0**-31)  # `*` warns of a scalar
 
 
 def _jittered(step: Node, arguments: list[Any], result: Any) -> Any:

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from onnx_stable._analysis.idioms import as_log_of_increment, clip_limits
@@ -79,15 +78,26 @@ class Unmasked(NamedTuple):
         """The masks that are added, and those that are subtracted."""
         return [[mask * abs(w) for mask, w in self.masks if w * sign > 0] for sign in (1, -1)]
 
-    def total(self, evaluator: Evaluator, *, is_guarded: bool = True) -> Value:
-        """Equal masks cancel exactly. Where others cancel, it is NaN, as the naive graph is."""
+    def _sum(self) -> tuple[Value | None, Value | None]:
+        """Of the masks; and its rounding, if that can be all that is left where they cancel."""
         sides = self.sides()
         above, below = (scaled.add_all(*side) for side in sides)
         whole = (above - below if below else above) if above else below and -below
-        if whole and above and below and len(self.masks) > 2:
-            whole += exponents.rounding_of_difference(*sides)
+        is_corrected = above and below and len(self.masks) > 2
+        return whole, exponents.rounding_of_difference(*sides) if is_corrected else None
+
+    def lost(self) -> Value | None:
+        """What the total lacks: beside -1e9, -1e4 is off by 16, and -1e12 erases it."""
+        whole, correction = self._sum()
+        if whole and correction:
+            return rounding_of_sum(whole, correction)
+        return exponents.rounding_of_difference(*self.sides()) if len(self.masks) > 1 else None
+
+    def total(self, evaluator: Evaluator, *, is_guarded: bool = True) -> Value:
+        """Equal masks cancel exactly. Where others cancel, it is NaN, as the naive graph is."""
+        sides, whole = self.sides(), scaled.add_all(*self._sum())
         fractions = {math.frexp(w)[0] for _, w in self.masks}  # each with its sign
-        is_uneven = above and below and len(fractions) > 2
+        is_uneven = all(sides) and len(fractions) > 2
         if whole and is_guarded and len(self.masks) > 1 and (self.is_rounded or is_uneven):
             # Each apart: an inverted mask is positive, and cancels one on its own side.
             return exponents.unless_cancelled(whole, [*sides[0], *sides[1]], True, UNIT)
@@ -148,21 +158,13 @@ def _from_peak(evaluator: Evaluator, term: Term, axes: Axes, is_guarded: bool) -
     mask = _mask_where_present(evaluator, parts)
     peak = saturated(evaluator.builder.reduce("ReduceMax", mask, axes))
     gap = parts._replace(masks=((mask, 1), (peak, -1))).total(evaluator, is_guarded=is_guarded)
-    if len(parts.masks) > 1:
-        gap, _ = _with_lesser_masks(evaluator, parts, gap, axes)
+    if lost := parts.lost():
+        gap += lost
+        gap -= saturated(evaluator.builder.reduce("ReduceMax", gap, axes))
     elif mask_in(term).is_uneven:  # -1e9 less a peak of -1e4 is rounded, and may yet cancel
         lost = ((saturated(mask) - saturated(mask - peak)) - peak) * UNIT
         parts = parts._replace(rest=parts.rest * power_of_e(clip(lost, -LEAST_MASK, LEAST_MASK)))
     return parts._replace(masks=((gap, 1),))
-
-
-def _with_lesser_masks(
-    evaluator: Evaluator, parts: Unmasked, gap: Value, axes: Axes
-) -> tuple[Value, Value]:
-    """A whole row of -1e12 erases a -1e4 beside it. Returns the gap with that, and its own peak."""
-    gap += exponents.rounding_of_difference(*parts.sides())
-    peak = saturated(evaluator.builder.reduce("ReduceMax", gap, axes))
-    return gap - peak, peak
 
 
 def _split(evaluator: Evaluator, value: Value, *, is_rounded: bool) -> Unmasked:
@@ -205,10 +207,8 @@ def _of_operands(evaluator: Evaluator, value: Value) -> Unmasked:
         return parts
     # What the model itself cancels, however badly, was finite and has to stay so.
     if parts and not parts.is_rounded:
-        rest, sizes = parts.rest, [each * weight for each, weight in parts.masks]
-        if len(sizes) == 2:
-            lost = rounding_of_sum(*sizes) * UNIT  # as of -1e4 beside -1e9
-            rest = power_of_e(evaluator.exponent(rest) + lost)
+        lost = parts.lost()
+        rest = power_of_e(evaluator.exponent(parts.rest) + lost * UNIT) if lost else parts.rest
         return parts._replace(rest=rest, masks=((parts.total(evaluator, is_guarded=False), 1),))
     return _split(evaluator, value, is_rounded=mask.sums > 0)
 
@@ -283,8 +283,11 @@ def _of_linear(evaluator: Evaluator, value: Value) -> Unmasked:
 
 
 def _whole_mask(evaluator: Evaluator, parts: Unmasked) -> Value:
-    """In the shape of the term."""
-    rest, mask = evaluator.scaled(parts.rest), parts.total(evaluator)
+    return _in_shape_of(evaluator, parts, parts.total(evaluator))
+
+
+def _in_shape_of(evaluator: Evaluator, parts: Unmasked, mask: Value) -> Value:
+    rest = evaluator.scaled(parts.rest)
     return functools.reduce(
         evaluator.builder.spread, filter(None, (rest.scale, rest.mantissa)), mask
     )
@@ -298,6 +301,35 @@ def _mask_where_present(evaluator: Evaluator, parts: Unmasked) -> Value:
     return where(is_absent, -math.inf, parts.total(evaluator))
 
 
+def _by_size(evaluator: Evaluator, operands: Sequence[Unmasked]) -> list[list[Value]]:
+    """The total of each one's masks, and then what each total lacks, if any can."""
+    totals, losses = [x.total(evaluator) for x in operands], [x.lost() for x in operands]
+    return [totals, [x or evaluator.constant(0) for x in losses]] if any(losses) else [totals]
+
+
+def _lowered(
+    evaluator: Evaluator, operands: Sequence[Unmasked], op: str, axes: Axes | None = None
+) -> tuple[list[Value], tuple[Term, ...]]:
+    """The Max or Min of their masks, with what that lacks; and each operand without those."""
+
+    def extreme(masks: Sequence[Value]) -> Value:
+        if axes is not None:
+            return evaluator.builder.reduce(f"Reduce{op}", masks[0], axes)
+        return functools.reduce(maximum if op == "Max" else minimum, masks)
+
+    gaps = [_mask_where_present(evaluator, each) for each in operands]
+    peaks = [extreme(gaps)]
+    gaps = [gap - saturated(peaks[0]) for gap in gaps]
+    if any(losses := [each.lost() for each in operands]):
+        gaps = [gap + lost if lost else gap for gap, lost in zip(gaps, losses, strict=True)]
+        peaks.append(saturated(extreme(gaps)))
+        gaps = [gap - peaks[1] for gap in gaps]
+    gaps = [gap * UNIT for gap in gaps]
+    if op == "Min":  # or a rest of 0 would meet infinity
+        gaps = [minimum(gap, largest(gap.dtype)) for gap in gaps]
+    return peaks, tuple(x.rest * power_of_e(gap) for x, gap in zip(operands, gaps, strict=True))
+
+
 @memoized
 def _of_atom(evaluator: Evaluator, atom: Atom) -> Unmasked:
     graph, builder = atom.graph, evaluator.builder
@@ -309,49 +341,38 @@ def _of_atom(evaluator: Evaluator, atom: Atom) -> Unmasked:
     first, rests = operands[0], tuple(each.rest for each in operands)
     is_rounded = any(each.is_rounded for each in operands)
 
-    def result(kind: type[Atom], mask: Value, *fields: object) -> Unmasked:
-        return Unmasked(kind.term(graph, *fields), ((mask, 1),), is_rounded)
-
-    def lowered(peak_of: Callable[[Sequence[Value]], Value]) -> tuple[Value, tuple[Term, ...]]:
-        masks = [_mask_where_present(evaluator, each) for each in operands]
-        peak = peak_of(masks)
-        gaps = [(mask - saturated(peak)) * UNIT for mask in masks]
-        if getattr(atom, "op", "") in ("Min", "ReduceMin"):  # or a rest of 0 would meet infinity
-            gaps = [minimum(gap, largest(gap.dtype)) for gap in gaps]
-        return peak, tuple(map(operator.mul, rests, map(power_of_e, gaps)))
+    def result(kind: type[Atom], masks: Iterable[Value], *fields: object) -> Unmasked:
+        return Unmasked(kind.term(graph, *fields), tuple((x, 1) for x in masks), is_rounded)
 
     match atom:
         case terms.Group() | terms.Magnitude():
             return first._replace(rest=type(atom).term(graph, first.rest))
         case terms.Choice(condition):
-            mask = where(condition, *(each.total(evaluator) for each in operands))
-            return result(terms.Choice, mask, condition, rests)
+            masks = [where(condition, *each) for each in _by_size(evaluator, operands)]
+            return result(terms.Choice, masks, condition, rests)
         case terms.Moved(move) if not move.depends_on_order:
-            mask = move.apply([_whole_mask(evaluator, each) for each in operands])
-            return result(terms.Moved, mask, move, rests)
+            in_shape = functools.partial(_in_shape_of, evaluator)
+            masks = [
+                move.apply([*map(in_shape, operands, x)]) for x in _by_size(evaluator, operands)
+            ]
+            return result(terms.Moved, masks, move, rests)
         case terms.Sum():
-            return result(terms.Sum, *lowered(lambda masks: functools.reduce(maximum, masks)))
+            return result(terms.Sum, *_lowered(evaluator, operands, "Max"))
         case terms.Difference(a, b) if not _needs_digits_near_one(a, b):
-            peak, both = lowered(lambda masks: maximum(*masks))
-            return result(terms.Difference, peak, *both)
+            masks, both = _lowered(evaluator, operands, "Max")
+            return result(terms.Difference, masks, *both)
         case terms.Extreme(op):
-            pick = maximum if op == "Max" else minimum
-            peak, each = lowered(lambda masks: functools.reduce(pick, masks))
-            return result(terms.Extreme, peak, op, each)
+            masks, lowered = _lowered(evaluator, operands, op)
+            return result(terms.Extreme, masks, op, lowered)
         case terms.Reduced("ReduceProd", _, axes, keep):
             mask = builder.reduce("ReduceSum", _whole_mask(evaluator, first), axes, keep)
-            return result(terms.Reduced, mask, atom.op, first.rest, axes, keep)
-        case terms.Reduced(op, _, axes, keep) if op != "ReduceMin" and len(first.masks) > 1:
-            mask = _mask_where_present(evaluator, first)
-            peak = builder.reduce("ReduceMax", mask, axes)
-            gap, lesser = _with_lesser_masks(evaluator, first, mask - saturated(peak), axes)
-            inner = first.rest * power_of_e(gap * UNIT)
-            peaks = tuple((builder.drop_axes(each, axes, keep), 1.0) for each in (peak, lesser))
-            return Unmasked(terms.Reduced.term(graph, op, inner, axes, keep), peaks, is_rounded)
+            return result(terms.Reduced, [mask], atom.op, first.rest, axes, keep)
         case terms.Reduced(op, _, axes, keep):
-            of_masks = op if op == "ReduceMin" else "ReduceMax"
-            peak, (inner,) = lowered(lambda masks: builder.reduce(of_masks, masks[0], axes))
-            return result(terms.Reduced, builder.drop_axes(peak, axes, keep), op, inner, axes, keep)
+            masks, (inner,) = _lowered(
+                evaluator, operands, "Min" if op == "ReduceMin" else "Max", axes
+            )
+            masks = [builder.drop_axes(each, axes, keep) for each in masks]
+            return result(terms.Reduced, masks, op, inner, axes, keep)
         case terms.Softmax(weights, axes) if axes.onward_from is None:
             parts = _from_peak(evaluator, weights, axes, is_nan_if_all_masked(atom))
             ordinary = evaluator.exponent(parts.rest)
@@ -365,8 +386,8 @@ def _of_atom(evaluator: Evaluator, atom: Atom) -> Unmasked:
         case terms.Logistic() | terms.Softplus():  # far below 0 it is its odds
             x = evaluator.exponent(first.rest) + first.offset(evaluator)
             is_far, near = x < -LEAST_MASK, type(atom).term(graph, power_of_e(x))
-            mask = where(is_far, first.total(evaluator), 0)
-            return result(terms.Choice, mask, is_far, (first.rest, near))
+            masks = [where(is_far, mask, 0) for (mask,) in _by_size(evaluator, operands)]
+            return result(terms.Choice, masks, is_far, (first.rest, near))
     return _of_rounded(evaluator, atom)
 
 

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from half.networks import with_weights
-from rules.sketch import parsed
+from rules.sketch import F64, log, parsed, sigmoid, sketch
 from verify.handmade import LOG_SIGMOID, model, number
 
 import onnx_stable
@@ -111,3 +111,10 @@ def test_a_mask_that_is_an_input_excuses_no_padded_row(mask, masked, passes):
     subject = model(steps + " s = Add(x, bias) y = Softmax(s)")
     x = np.float32([[mask] * masked + [0] * (6 - masked)])
     assert onnx_stable.check(subject, inputs={"x": x}).passed is passes
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_float64_scalar_is_judged_without_a_warning():
+    subject = sketch(lambda x: log(sigmoid(x)), F64, shape=())
+    assert not onnx_stable.check(subject, inputs={"x": np.array(-800.3)}).passed
+    assert onnx_stable.rewrite(subject, verify=True).verification.passed

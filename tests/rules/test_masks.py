@@ -279,3 +279,31 @@ def test_a_site_that_can_keep_nan_is_called_partial(name):
     keeps_nan = np.isnan(run(result.model, samples()[0])[0]).any()
     assert keeps_nan == (name in NOT_ALWAYS_CANCELLED)
     assert keeps_nan == any("partial cure" in site.after for site in result.sites)
+
+
+CHOSEN_FROM = {
+    "maximum": lambda t, y: op.Max(t, y),
+    "minimum": lambda t, y: op.Min(t, y),
+    "condition": lambda t, y: op.Where(LEGAL > 0, t, y),
+    "gather": lambda t, y: op.Gather(t, [0, 0, 2, 3], axis=1),
+    "least of a row": lambda t, y: t.reduce("ReduceMin"),
+    "total of a row": lambda t, y: t.reduce("ReduceLogSumExp"),
+    "log-sigmoid": lambda t, y: log(sigmoid(t)) + 1,
+}
+
+
+@pytest.mark.parametrize("choose", CHOSEN_FROM.values(), ids=CHOSEN_FROM)
+@pytest.mark.parametrize("has_three", [False, True])
+def test_a_choice_keeps_what_a_sum_of_masks_has_lost(choose, has_three, mode):
+    def form(x, y, z):
+        gate = log(sigmoid(x)) + z
+        gate = gate - y if has_three else gate
+        return gate - choose(gate, y)
+
+    # Neither sum has a float32 of its own.
+    sizes = {"x": (-1e9, -143337.2), "y": (-1e9, -620137.2), "z": (-1e4, 5.306906e7)}
+    rng, given = np.random.default_rng(0), []
+    for at in range(2):
+        logits = {name: rng.normal(size=(4, 4)).astype(F32) for name in sizes}
+        given.append({k: np.where(PADDED, logits[k], F32(v[at])) for k, v in sizes.items()})
+    assert_cured(sketch(form, shape=(4, 4)), given, mode)
