@@ -65,7 +65,6 @@ class Mask(NamedTuple):
     origin: Origin = Origin.INPUT
     sums: int = 0  # how often the model has added to it, and so rounded something away
     is_logged: bool = False  # it has been through a Log, where the naive graph has an infinity
-    is_uneven: bool = False  # it has several origins, whose sizes may differ
     is_biased: bool = False  # constants were added, which makes it no more likely
 
     def __bool__(self) -> bool:
@@ -94,9 +93,8 @@ _NEGATIVE, _POSITIVE, _BOTH = frozenset([-1]), frozenset([1]), frozenset([-1, 1]
 
 def _either(masks: Iterable[Mask]) -> Mask:
     found = [*filter(None, masks)] or [Mask()]
-    signs, origins, sums, logged, uneven, biased = zip(*found, strict=True)
-    flags = any(logged), any(uneven) or len({*origins}) > 1, any(biased)
-    return Mask(frozenset().union(*signs), max(origins), max(sums), *flags)
+    signs, origins, sums, logged, biased = zip(*found, strict=True)
+    return Mask(frozenset().union(*signs), max(origins), max(sums), any(logged), any(biased))
 
 
 def are_opposed(masks: Sequence[Mask]) -> bool:

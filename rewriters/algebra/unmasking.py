@@ -114,7 +114,10 @@ def unmasked(evaluator: Evaluator, term: Term) -> Unmasked:
     parts = [Unmasked(Term(term.graph, term.coefficient))]
     parts += [_of_exponent(evaluator, value).raised(weight) for value, weight in term.exponent]
     parts += [_of_factor(evaluator, atom, power) for atom, power in term.factors]
-    return functools.reduce(Unmasked.times, parts)
+    whole = functools.reduce(Unmasked.times, parts)
+    given = (x for each in parts for x, _ in each.rest.exponent)
+    cancelled = [x for x in given if x not in dict(whole.rest.exponent)]
+    return whole._replace(rest=functools.reduce(filled, cancelled, whole.rest))
 
 
 def _of_factor(evaluator: Evaluator, atom: Atom, power: float) -> Unmasked:
@@ -158,13 +161,14 @@ def _from_peak(evaluator: Evaluator, term: Term, axes: Axes, is_guarded: bool) -
     mask = _mask_where_present(evaluator, parts)
     peak = saturated(evaluator.builder.reduce("ReduceMax", mask, axes))
     gap = parts._replace(masks=((mask, 1), (peak, -1))).total(evaluator, is_guarded=is_guarded)
+    # -1e9 less a peak of -1e4 is rounded, and may yet cancel.
+    left = rounding_of_sum(mask, -peak)
     if lost := parts.lost():
-        gap += lost
-        gap -= saturated(evaluator.builder.reduce("ReduceMax", gap, axes))
-    elif mask_in(term).is_uneven:  # -1e9 less a peak of -1e4 is rounded, and may yet cancel
-        lost = ((saturated(mask) - saturated(mask - peak)) - peak) * UNIT
-        parts = parts._replace(rest=parts.rest * power_of_e(clip(lost, -LEAST_MASK, LEAST_MASK)))
-    return parts._replace(masks=((gap, 1),))
+        lesser = saturated(evaluator.builder.reduce("ReduceMax", gap + lost, axes))
+        rough, gap = gap, (gap + lost) - lesser
+        left += (saturated(rough) - saturated(gap)) + (lost - lesser)
+    rest = parts.rest * power_of_e(clip(left * UNIT, -LEAST_MASK, LEAST_MASK))
+    return parts._replace(rest=rest, masks=((gap, 1),))
 
 
 def _split(evaluator: Evaluator, value: Value, *, is_rounded: bool) -> Unmasked:

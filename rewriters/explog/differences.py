@@ -19,9 +19,11 @@ from onnx_stable._graph.operators import (
     ADDITIONS,
     COMPARING,
     EXPONENTIAL,
+    MOVING,
     NORMALISING,
     NORMS,
     PRODUCTS,
+    REDUCING,
     SCALING,
 )
 from onnx_stable._graph.shapes import softmax_axes
@@ -68,6 +70,7 @@ from onnx_stable.rewriters.spellings import multiple
 _SUMMING = ("CumSum", "MatMul", "ReduceMean", "ReduceSum")
 CANCELLING = (*ADDITIONS, *sorted(NORMALISING), *_SUMMING)
 _FACTORS = SCALING | {"MatMul", "Pow"}
+_REGROUPING = MOVING | REDUCING | {*_SUMMING}
 _MOST_HELD, _NEARBY = 64, 12
 
 
@@ -91,10 +94,7 @@ def cancelled_log(root: Value) -> Value | None:
         return None  # nothing has been rounded away yet
     if root.op in NORMALISING:
         found = _masked_log_in(x := root.inputs[0])
-        term = found and log_argument(found)
-        is_normalised = term and isinstance(term.sole, Softmax) and x.op != "Log"
-        has_no_masked_row = is_normalised and _holds_one_masked_log(x)
-        return _likely_log_in(x) if has_no_masked_row else found
+        return _likely_log_in(x) if found and _has_no_masked_row(root, found) else found
     if root.op in _SUMMING:
         return _likely_log_in(root) if len(mask_of(root).signs) > 1 else None
     if len(root.inputs) == 2 and not (mask_of(root.inputs[1]) and mask_of(root.inputs[0])):
@@ -108,8 +108,14 @@ def cancelled_log(root: Value) -> Value | None:
     return _masked_log_in(root)
 
 
-def _holds_one_masked_log(value: Value) -> bool:
-    return sum(x.op in LOGARITHMS for x in upstream([value], _masked_log_in, _MOST_HELD)) == 1
+def _has_no_masked_row(root: Value, logarithm: Value) -> bool:
+    """A softmax gives each of its own rows a winner, and promises nothing of its columns."""
+    shares, x = (term := log_argument(logarithm)) and term.sole, root.inputs[0]
+    if not isinstance(shares, Softmax) or shares.axes != softmax_axes(root) or x.op == "Log":
+        return False
+    steps = [each.op for each in upstream([x], _masked_log_in, _MOST_HELD)]
+    is_alone = sum(op in LOGARITHMS for op in steps) == 1 and mask_of(x).signs == {-1}
+    return is_alone and not _REGROUPING & {*steps}
 
 
 def _likely_log_in(value: Value) -> Value | None:

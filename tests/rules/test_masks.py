@@ -198,6 +198,9 @@ BESIDE_A_SITE = {
     "a margin": lambda x, y, z: sigmoid(x - 1) / sigmoid(y),
     "a prefix sum": lambda x, y, z: exp(op.CumSum(x, np.int64(1))) / exp(x),
     "a distance": lambda x, y, z: exp(x + z) / exp(-op.Abs(y)),
+    "a gather of what cancels": lambda x, y, z: (
+        op.Gather(op.LogSoftmax(x, axis=-1) - log_p(x), [0, 0, 2, 3], axis=1) - log_p(y)
+    ),
     "a gate less its maximum": lambda x, y, z: (t := log(sigmoid(x)) + z) - op.Max(t, y),
 }
 
@@ -307,3 +310,26 @@ def test_a_choice_keeps_what_a_sum_of_masks_has_lost(choose, has_three, mode):
         logits = {name: rng.normal(size=(4, 4)).astype(F32) for name in sizes}
         given.append({k: np.where(PADDED, logits[k], F32(v[at])) for k, v in sizes.items()})
     assert_cured(sketch(form, shape=(4, 4)), given, mode)
+
+
+@pytest.mark.parametrize("peak", [-1e4, 5.306906e7])
+def test_a_mask_less_a_peak_of_another_size_cancels(peak, mode):
+    model = sketch(lambda x, y: log_p(x) - y, shape=(1, 3))
+    x = row(-1e9, peak, -1e9)
+    assert_cured(model, [{"x": x, "y": (x - F32(peak)) + row(0, 0.5, 64)}], mode)
+
+
+@pytest.mark.parametrize(
+    "logits",
+    [
+        lambda x, y: log_p(x, 0) + y,
+        lambda x, y: log_p(x.T).T + y,
+        lambda x, y: op.Gather(log_p(x), [0, 0, 0], axis=1) + y,
+        lambda x, y: op.LogSoftmax(y, axis=-1) - log_p(x),
+    ],
+    ids=["columns", "transposed", "gathered", "inverted"],
+)
+def test_a_second_softmax_may_meet_nothing_but_masks(logits, mode):
+    x, y = np.random.default_rng(0).normal(size=(2, 3, 3)).astype(F32)
+    x[0], x[1, :2] = -1e9, -1e9
+    assert_cured(sketch(lambda x, y: softmax(logits(x, y)), shape=(3, 3)), [{"x": x, "y": y}], mode)
