@@ -11,7 +11,6 @@ from onnx_stable._build.forms.elementwise import log1p_near_zero
 from onnx_stable._graph.memo import Unsupported, memoized
 from onnx_stable._graph.operators import EXPONENTIAL
 from onnx_stable._graph.values import Value
-from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.cancelling import (
     divides_by_its_own_part,
     has_an_inner_pole,
@@ -28,6 +27,7 @@ from onnx_stable.rewriters.algebra.evaluation import Evaluator, evaluator_for
 from onnx_stable.rewriters.algebra.fallbacks import (
     backed,
     lacks_digits_that_are_needed,
+    may_give_up,
     with_cancelled,
 )
 from onnx_stable.rewriters.algebra.logarithms import added_to_one
@@ -145,9 +145,7 @@ def lost_mask(term: Term, built: Value) -> str:
     """The remark for a form that has a guard which gives NaN, beside a mask that the model adds."""
     if isinstance(term.sole, Logistic) or mask_in(term).origin is Origin.INPUT:
         return ""
-    planned = walk([built], lambda x: () if x.scope else x.inputs)
-    is_guarded = builder_of(built).constant(math.nan, built.dtype) in planned
-    return f"{PARTIAL} a mask that cancels may leave NaN" if is_guarded else ""
+    return f"{PARTIAL} a mask that cancels may leave NaN" if may_give_up(built) else ""
 
 
 def _fix(root: Value, term: Term, *, is_logged: bool, sign: int = 1) -> Fix:
@@ -158,12 +156,14 @@ def _fix(root: Value, term: Term, *, is_logged: bool, sign: int = 1) -> Fix:
         result = (stable_log if is_logged else stable_value)(root, term, falls_back=falls_back)
         if magnifies_an_unknown_error(term, is_logged):
             raise Unsupported(f"it takes {UNKNOWN_ERROR}")
+        # The model's logarithm of a mask is infinite, and its limit is often the right value.
+        is_in_doubt = bool(doubt) or (mask_in(term).is_logged and may_give_up(result))
         result *= sign
         if is_logged and builder_of(root).has("Where") and needs_its_digits_near_zero(root):
             result = without_subnormals(result)
         if not is_logged or root.op in LOGARITHMS:
-            return with_cancelled(root, term, result, falls_back=bool(doubt))
-        return backed(root, term, result, is_in_doubt=bool(doubt), is_logged=True)
+            return with_cancelled(root, term, result, falls_back=is_in_doubt)
+        return backed(root, term, result, is_in_doubt=is_in_doubt, is_logged=True)
 
     is_rough = is_logged and lacks_digits_that_are_needed(root, term)
     why = doubt or ("it has too few digits near 0 for what reads it" if is_rough else "")

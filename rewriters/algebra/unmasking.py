@@ -83,8 +83,7 @@ class Unmasked(NamedTuple):
         sides = self.sides()
         above, below = (scaled.add_all(*side) for side in sides)
         whole = (above - below if below else above) if above else below and -below
-        is_corrected = above and below and len(self.masks) > 2
-        return whole, exponents.rounding_of_difference(*sides) if is_corrected else None
+        return whole, exponents.rounding_of_difference(*sides) if len(self.masks) > 2 else None
 
     def lost(self) -> Value | None:
         """What the total lacks: beside -1e9, -1e4 is off by 16, and -1e12 erases it."""
@@ -131,10 +130,10 @@ def _of_factor(evaluator: Evaluator, atom: Atom, power: float) -> Unmasked:
     return parts.raised(power)
 
 
-def unmasked_value(evaluator: Evaluator, value: Value) -> tuple[Value, bool]:
-    """The value, in which masks cancel, computed again; and whether it may give up with NaN."""
+def unmasked_value(evaluator: Evaluator, value: Value) -> Value:
+    """The value, in which masks cancel, computed again."""
     parts = _of_operands(evaluator, value)
-    return evaluator.exponent(parts.rest) + parts.offset(evaluator), parts.is_rounded
+    return evaluator.exponent(parts.rest) + parts.offset(evaluator)
 
 
 def below_peak(evaluator: Evaluator, term: Term, axes: Axes, is_guarded: bool = True) -> Term:

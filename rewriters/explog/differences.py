@@ -32,7 +32,7 @@ from onnx_stable._graph.walks import downstream, upstream, walk
 from onnx_stable.rewriters.algebra.cancelling import has_an_inner_pole
 from onnx_stable.rewriters.algebra.doubts import doubt_in
 from onnx_stable.rewriters.algebra.evaluation import evaluator_for
-from onnx_stable.rewriters.algebra.fallbacks import or_as_written
+from onnx_stable.rewriters.algebra.fallbacks import may_give_up, or_as_written
 from onnx_stable.rewriters.algebra.masking import (
     are_opposed,
     follows_logarithm,
@@ -62,7 +62,7 @@ from onnx_stable.rewriters.algebra.terms import (
     plain,
     power_of_e,
 )
-from onnx_stable.rewriters.algebra.unmasking import below_peak, unmasked, unmasked_value
+from onnx_stable.rewriters.algebra.unmasking import below_peak, unmasked_value
 from onnx_stable.rewriters.half.large_results import Source, carried
 from onnx_stable.rewriters.rule import Fix, Hold, finds
 from onnx_stable.rewriters.spellings import multiple
@@ -161,12 +161,13 @@ def without_rounded_masks(root: Value) -> Fix:
             return _unless_it_cancels(root)
         evaluator = evaluator_for(root, power)
         if x is root:
-            result, gives_up = unmasked_value(evaluator, root)
+            result = unmasked_value(evaluator, root)
             result = without_rounding_of_one(result) if _is_less_its_choice(root) else result
-            return or_as_written(root, result) if gives_up or _can_lose_its_value(root) else result
-        logits = evaluator.exponent(below_peak(evaluator, power, softmax_axes(root)))
-        result = evaluator.builder.repeat(root, [logits])
-        return or_as_written(root, result) if unmasked(evaluator, power).is_rounded else result
+        else:
+            logits = evaluator.exponent(below_peak(evaluator, power, softmax_axes(root)))
+            result = evaluator.builder.repeat(root, [logits])
+        falls_back = may_give_up(result) or (x is root and _can_lose_its_value(root))
+        return or_as_written(root, result) if falls_back else result
 
     def inside(value: Value) -> bool:
         return bool(_masked_log_in(value)) or is_read_through(value)

@@ -312,6 +312,31 @@ def test_a_choice_keeps_what_a_sum_of_masks_has_lost(choose, has_three, mode):
     assert_cured(sketch(form, shape=(4, 4)), given, mode)
 
 
+def test_inverted_masks_of_two_sizes_cancel(mode):
+    def form(x, y):
+        loss = -(log(sigmoid(x)) + log(sigmoid(y)))
+        return exp(loss.max()) / (exp(loss.max()) + exp(loss))
+
+    feeds = {"x": row(-1e4, -1e4, 1), "y": row(-1e9, -1e9, 2)}
+    assert_cured(sketch(form, shape=(1, 3)), [feeds], mode)
+
+
+def test_a_guard_keeps_the_limit_that_the_model_had(mode):
+    def form(x, y):
+        part = exp(log_p(x) / 0.7)
+        return part / (part + exp(y - log_p(y)))
+
+    assert_kept(sketch(form, shape=(1, 3)), {"x": row(-1e4, 1, 2), "y": row(-1e9, 1, 2)}, mode)
+
+
+def test_a_tempered_mask_keeps_the_zero_that_the_model_had(mode):
+    def form(x, y):
+        tempered = (log_p(x) - op.LogSoftmax(y, axis=-1)) / 0.7
+        return tempered - op.Where(np.array([True, False, True]), tempered, log_p(x))
+
+    assert_kept(sketch(form, shape=(1, 3)), {"x": row(0, 1, 2), "y": row(-1e9, 1, -1e4)}, mode)
+
+
 @pytest.mark.parametrize("peak", [-1e4, 5.306906e7])
 def test_a_mask_less_a_peak_of_another_size_cancels(peak, mode):
     model = sketch(lambda x, y: log_p(x) - y, shape=(1, 3))
