@@ -114,8 +114,9 @@ def unmasked(evaluator: Evaluator, term: Term) -> Unmasked:
     parts += [_of_exponent(evaluator, value).raised(weight) for value, weight in term.exponent]
     parts += [_of_factor(evaluator, atom, power) for atom, power in term.factors]
     whole = functools.reduce(Unmasked.times, parts)
-    given = (x for each in parts for x, _ in each.rest.exponent)
-    cancelled = [x for x in given if x not in dict(whole.rest.exponent)]
+    # An exponent that cancels takes its shape with it, which a move or a sum still needs.
+    kept = dict(whole.rest.exponent)
+    cancelled = [x for each in parts for x, _ in each.rest.exponent if x not in kept]
     return whole._replace(rest=functools.reduce(filled, cancelled, whole.rest))
 
 

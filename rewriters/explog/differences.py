@@ -110,7 +110,8 @@ def cancelled_log(root: Value) -> Value | None:
 
 def _has_no_masked_row(root: Value, logarithm: Value) -> bool:
     """A softmax gives each of its own rows a winner, and promises nothing of its columns."""
-    shares, x = (term := log_argument(logarithm)) and term.sole, root.inputs[0]
+    term, x = log_argument(logarithm), root.inputs[0]
+    shares = term and term.sole
     if not isinstance(shares, Softmax) or shares.axes != softmax_axes(root) or x.op == "Log":
         return False
     steps = [each.op for each in upstream([x], _masked_log_in, _MOST_HELD)]
