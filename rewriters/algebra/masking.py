@@ -65,7 +65,7 @@ class Mask(NamedTuple):
     origin: Origin = Origin.INPUT
     sums: int = 0  # how often the model has added to it, and so rounded something away
     is_logged: bool = False  # it has been through a Log, where the naive graph has an infinity
-    is_biased: bool = False  # constants were added, which makes it no more likely
+    is_biased: bool = False  # constants or its neighbours were added: it is no more likely for that
 
     def __bool__(self) -> bool:
         return bool(self.signs)
@@ -156,8 +156,10 @@ def mask_of(value: Value) -> Mask:
 
 def _of_sum(value: Value) -> Mask:
     mask, is_along = _either(masks_of_operands(value)), value.op in REDUCING | {"CumSum"}
-    if not mask or mask.origin is not Origin.INPUT or mask.is_logged or is_along:
+    if not mask or mask.origin is not Origin.INPUT or mask.is_logged:
         return mask.added_to()
+    if is_along:
+        return mask._replace(is_biased=value.op != "ReduceLogSumExp" or mask.is_biased).added_to()
     cores = [multiple(each).core for each in value.inputs]
     if bias := next(filter(is_fixed, cores), None):
         if not _finite_elements(bias).any():  # of 0 and -inf it swallows nothing

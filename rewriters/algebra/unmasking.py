@@ -31,7 +31,7 @@ from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.formats import largest
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import ADDITIONS, CASTING
-from onnx_stable._graph.shapes import keeps_dims, reduction_axes, softmax_axes
+from onnx_stable._graph.shapes import integers, keeps_dims, reduction_axes, shape_of, softmax_axes
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra import terms
 from onnx_stable.rewriters.algebra.cancelling import with_its_part_whole
@@ -124,10 +124,11 @@ def _of_factor(evaluator: Evaluator, atom: Atom, power: float) -> Unmasked:
     parts = _of_atom(evaluator, atom)
     match atom, parts.masks:
         # A site that divides by a product has the model's own value behind it.
-        case terms.Reduced("ReduceProd", inner, axes, keep), ((total, _),) if power < 0:
+        case terms.Reduced("ReduceProd", inner, axes, keep), (counted, (others, _)) if power < 0:
             masks = _whole_mask(evaluator, unmasked(evaluator, inner))
-            total = exponents.unless_swallowed(total, masks, axes, keep)
-            parts = parts._replace(masks=((total, 1),))
+            lesser = exponents.apart_by_size(masks, axes)[-1]
+            others = exponents.unless_swallowed(others, lesser, axes, keep)
+            parts = parts._replace(masks=(counted, (others, 1)))
     return parts.raised(power)
 
 
@@ -205,9 +206,11 @@ def _of_operands(evaluator: Evaluator, value: Value) -> Unmasked:
         parts = parts._replace(
             rest=power_of_e(_log_of_rest(evaluator, parts)), hides_a_weight=parts.can_vanish
         )
-    elif mask.sums and value.op in ("Mul", "Div", "MatMul", "ReduceMean", "CumSum"):
+    elif mask.sums and value.op == "CumSum":
+        parts = _of_prefix_sums(evaluator, value)
+    elif mask.sums and value.op in ("Mul", "Div", "MatMul", "ReduceMean"):
         parts = _of_linear(evaluator, value)
-    if parts and mask.is_logged:
+    if parts and (mask.is_logged or (value.op in ("CumSum", "ReduceSum") and not parts.is_rounded)):
         return parts
     # What the model itself cancels, however badly, was finite and has to stay so.
     if parts and not parts.is_rounded:
@@ -284,6 +287,28 @@ def _of_linear(evaluator: Evaluator, value: Value) -> Unmasked:
     mask = applied(evaluator.builder.spread(parts.total(evaluator), rest), saturated)
     is_rounded = parts.is_rounded or value.op == "ReduceMean"
     return Unmasked(power_of_e(applied(rest)), ((mask, 1),), is_rounded, parts.can_vanish)
+
+
+def _of_prefix_sums(evaluator: Evaluator, value: Value) -> Unmasked:
+    x, axis = value.inputs
+    parts, listed = _of_exponent(evaluator, x), integers(axis)
+
+    def summed(part: Value) -> Value:
+        return evaluator.builder.repeat(value, [part, axis])
+
+    axes = Axes.of(listed, shape_of(x)) if listed else Axes()
+    peak, count, others = _totals(evaluator, parts, axes, summed)
+    rest = power_of_e(summed(evaluator.exponent(parts.rest)))
+    return Unmasked(rest, ((count * peak, 1), (others, 1)), parts.is_rounded, parts.can_vanish)
+
+
+def _totals(
+    evaluator: Evaluator, parts: Unmasked, axes: Axes, summed: Callable[[Value], Value]
+) -> tuple[Value, Value, Value]:
+    """The size of the largest mask along the axes, its count, and the sum of the others."""
+    peak, units, others = exponents.apart_by_size(_whole_mask(evaluator, parts), axes)
+    lost = parts.lost()
+    return peak, summed(units), summed(others + lost if lost else others)
 
 
 def _whole_mask(evaluator: Evaluator, parts: Unmasked) -> Value:
@@ -369,8 +394,10 @@ def _of_atom(evaluator: Evaluator, atom: Atom) -> Unmasked:
             masks, lowered = _lowered(evaluator, operands, op)
             return result(terms.Extreme, masks, op, lowered)
         case terms.Reduced("ReduceProd", _, axes, keep):
-            mask = builder.reduce("ReduceSum", _whole_mask(evaluator, first), axes, keep)
-            return result(terms.Reduced, [mask], atom.op, first.rest, axes, keep)
+            summed = functools.partial(builder.reduce, "ReduceSum", axes=axes, keep=keep)
+            peak, count, others = _totals(evaluator, first, axes, summed)
+            masks = [count * builder.drop_axes(peak, axes, keep), others]
+            return result(terms.Reduced, masks, atom.op, first.rest, axes, keep)
         case terms.Reduced(op, _, axes, keep):
             masks, (inner,) = _lowered(
                 evaluator, operands, "Min" if op == "ReduceMin" else "Max", axes

@@ -358,3 +358,41 @@ def test_a_second_softmax_may_meet_nothing_but_masks(logits, mode):
     x, y = np.random.default_rng(0).normal(size=(2, 3, 3)).astype(F32)
     x[0], x[1, :2] = -1e9, -1e9
     assert_cured(sketch(lambda x, y: softmax(logits(x, y)), shape=(3, 3)), [{"x": x, "y": y}], mode)
+
+
+def along_rows(x):
+    return op.CumSum(x, np.int64(1))
+
+
+SUMMED = {
+    "sequences": lambda x, y: softmax(log(sigmoid(x)).sum(), 0),
+    "preference": lambda x, y: log(sigmoid(log_p(x).sum() - log_p(y).sum())),
+    "prefixes": lambda x, y: exp(along_rows(log(sigmoid(x))) - along_rows(log(sigmoid(y)))),
+    "products": lambda x, y: exp(x).reduce("ReduceProd") / exp(y).reduce("ReduceProd"),
+    "shares of totals": lambda x, y: normalised(exp(x.sum()), 0),
+    "shares of prefixes": lambda x, y: normalised(exp(along_rows(x)), 0),
+}
+
+
+@pytest.mark.parametrize("form", SUMMED.values(), ids=SUMMED)
+def test_a_sum_along_an_axis_keeps_masks_of_two_sizes(form, mode):
+    given = []
+    for size in (-1e9, -1e12, LOWEST):
+        x, y = np.random.default_rng(0).normal(size=(2, 3, 5)).astype(F32)
+        x[:, 1], y[:, 1], x[1:, 3], y[2, 3] = size, size, -1e4, -1e4
+        given.append({"x": x, "y": y})
+    assert_cured(sketch(form, shape=(3, 5)), given, mode)
+
+
+def test_a_decay_that_a_mask_resets_gives_no_wrong_number(mode):
+    def scan(x, rate):
+        decay = exp(along_rows(rate))
+        return decay * along_rows(x / decay)
+
+    rate = np.full((2, 64), -2.0, F32)
+    rate[1, 2] = -1e9
+    feeds = {"x": np.random.default_rng(0).uniform(1, 2, rate.shape).astype(F32), "rate": rate}
+    model = sketch(scan, shape=rate.shape)
+    (want,), (got,) = truth(model, feeds), run(rewritten(model, mode).model, feeds)
+    assert is_right(got, want)[0].all()
+    assert (is_right(got, want) | np.isnan(got)).all()

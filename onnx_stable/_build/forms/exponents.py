@@ -8,12 +8,12 @@ import math
 import operator
 from collections.abc import Sequence
 
-from onnx_stable._build.builder import builder_of, saturated, where
+from onnx_stable._build.builder import builder_of, clip, saturated, where
 from onnx_stable._build.forms.elementwise import rounding_of_sum
 from onnx_stable._build.forms.scaled import Scaled, level, shift_for
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import FLOAT64
-from onnx_stable._graph.formats import SINGLE, format_of
+from onnx_stable._graph.formats import SINGLE, format_of, largest
 from onnx_stable._graph.values import Value
 
 UNIT = 16.0  # vast exponents are counted in these, so that several have a finite sum
@@ -52,6 +52,17 @@ def sum_below_peak(addends: Sequence[Value], axes: Axes, weights: Value | None =
     total, lost = _with_rounding(addends)
     peak = builder_of(total).reduce("ReduceMax", level(Scaled(weights, total)), axes)
     return (total - shift_for(peak)) + lost
+
+
+def apart_by_size(masks: Value, axes: Axes) -> tuple[Value, Value, Value]:
+    """The largest size along the axes, a 1 or -1 for each mask that has it, and the other masks.
+
+    A count is exact, so equal numbers of masks cancel wherever they stand.
+    """
+    sizes = abs(masks)
+    peak = clip(builder_of(masks).reduce("ReduceMax", sizes, axes), 1, largest(masks.dtype))
+    is_lesser = sizes < peak
+    return peak, where(is_lesser, 0, masks) / peak, where(is_lesser, masks, 0)
 
 
 def unless_swallowed(total: Value, masks: Value, axes: Axes, keep: bool) -> Value:
