@@ -114,7 +114,7 @@ def scaled_term(evaluator: Evaluator, term: Term, normalised: Axes | None = None
     wholes = [evaluator.constant(offset)] if offset else []
     above: list[Value] = []
     below: list[Value] = []
-    tame = count <= 1 and abs(coefficient) == 1
+    tame, is_wild = count <= 1 and abs(coefficient) == 1, False
     for atom, power, part in parts:
         if part.mantissa is None:
             continue
@@ -131,7 +131,7 @@ def scaled_term(evaluator: Evaluator, term: Term, normalised: Axes | None = None
             mantissa = sized.any_part
             wholes.append(sized.scale_or_zero() * power)
         elif not part.tame:
-            tame = False
+            tame, is_wild = False, not (part.is_tamed_by_a_sum and term.sole)
         raised = mantissa ** abs(power)
         has_signed_zero = power < 0 and power % 1 and not is_nonnegative(atom)  # Sqrt keeps a -0
         (above if power > 0 else below).append(abs(raised) if has_signed_zero else raised)
@@ -155,7 +155,7 @@ def scaled_term(evaluator: Evaluator, term: Term, normalised: Axes | None = None
     if scale := result.scale:
         if not normalised and len(steps) > 1 and cancels_rounded_scales(term):
             scale = exponents.unless_cancelled(scale, steps)
-        return Scaled(result.mantissa, expanded(scale, sizes), tame)
+        return Scaled(result.mantissa, expanded(scale, sizes), tame, not is_wild)
     return Scaled(expanded(result.any_part, sizes), None, tame)
 
 
@@ -354,7 +354,7 @@ def _softplus(x: Value) -> Scaled:
     mantissa = elementwise.softplus(maximum(x, -edge)) / exp(clip(x, -edge, 0))
     if x.dtype != FLOAT64:
         mantissa *= (1 + math.exp(-edge) / 2) - exp(minimum(x, -edge)) * 0.5
-    return Scaled(mantissa, minimum(x, 0))
+    return Scaled(mantissa, minimum(x, 0), is_tamed_by_a_sum=True)
 
 
 def _exponential_gap(a: Value, b: Value, width: Value | None) -> Scaled:

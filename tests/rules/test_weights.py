@@ -167,3 +167,20 @@ def test_a_mask_swallows_no_part_of_a_softplus(spelling, mode):
 
     feeds = {"x": row(1.9, -1e9, -1e9), "y": row(0.7, -1e9, -1e9)}
     assert_fixed(shares(spelling), feeds, mode, like=shares(op.Softplus))
+
+
+WEIGHTED_TOTALS = {
+    "below the line": lambda x, w: exp(x * 0.5) / (w * exp(x)).sum(),
+    "the largest, below the line": lambda x, w: exp(x * 0.5) / (op.Abs(w) * exp(x)).max(),
+    "two terms below the line": lambda x, w: exp(x * 0.5) / (w * exp(x) + 1),
+    "the larger, below the line": lambda x, w: exp(x * 0.5) / op.Max(op.Abs(w) * exp(x), exp(-x)),
+    "a square": lambda x, w: (w * exp(x) + 1) ** 2 * exp(x * -1.5),
+    "a logarithm": lambda x, w: log(exp(x * 0.5) / (w * exp(x) + 1)),
+}
+
+
+@pytest.mark.parametrize("name", WEIGHTED_TOTALS)
+def test_a_weight_that_a_huge_exponent_has_no_room_for_does_not_overflow(name, mode):
+    x = np.array([[2.0**40, 1, 2], [2.0**40, 1, 2], [200, 1, 2]], F32)
+    w = np.array([[1e-39, 1, 1], [1e30, 1, 1], [1, 2, 3]], F32)
+    assert_fixed(sketch(WEIGHTED_TOTALS[name], shape=(3, 3)), {"x": x, "w": w}, mode)

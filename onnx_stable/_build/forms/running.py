@@ -135,7 +135,7 @@ def _by_windows(x: Scaled, axis: int, *, exclusive: bool, reverse: bool) -> Scal
     start, end = (0, -1) if exclusive != reverse else (1, END)
     trimmed = (builder.slice(each, axis, start, end) for each in sums)
     mantissa, level = (assume_shape(each, shape) for each in trimmed)
-    return Partial(saturated(mantissa) if x.can_sum_to_infinity else mantissa, level).as_scaled()
+    return Partial(saturated(mantissa) if x.stays_wild else mantissa, level).as_scaled()
 
 
 def _range(builder: Builder, end: int, step: int = 1) -> Value:

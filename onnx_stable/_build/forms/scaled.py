@@ -45,6 +45,7 @@ class Scaled:
     scale: Value | None
     # The mantissa is 0, not finite, or ordinary enough to be multiplied by two or three more.
     tame: bool = False
+    is_tamed_by_a_sum: bool = False  # it is not far from ordinary wherever the scale is huge
 
     @property
     def any_part(self) -> Value:
@@ -53,9 +54,9 @@ class Scaled:
         return part
 
     @property
-    def can_sum_to_infinity(self) -> bool:
-        """In the mantissa alone: a huge scale has no room to take over the size of a weight."""
-        return bool(self.mantissa and self.scale) and not self.tame
+    def stays_wild(self) -> bool:
+        """Even in a sum: a huge scale has no room to take over the size of a weight."""
+        return bool(self.mantissa and self.scale) and not (self.tame or self.is_tamed_by_a_sum)
 
     def mantissa_or_one(self) -> Value:
         return self.mantissa or builder_of(self.any_part).constant(1, self.any_part.dtype)
@@ -175,7 +176,8 @@ def _combined(pick: _Binary, combine: _Binary, terms: Sequence[Scaled]) -> Scale
     """An infinite level stays in the scale, so that 0 / 0 and inf / inf are NaN."""
     scale = _whole_beyond(functools.reduce(pick, map(level, terms)), ORDINARY_LEVEL)
     parts = (multiply_out(term, saturated(scale)) for term in terms)
-    return Scaled(functools.reduce(combine, parts), scale, tame=True)
+    tame = not any(term.stays_wild for term in terms)
+    return Scaled(functools.reduce(combine, parts), scale, tame)
 
 
 def add(terms: Sequence[Scaled]) -> Scaled:
@@ -221,5 +223,5 @@ def total(x: Scaled, axes: Axes, keep: bool | Reference, op: str = "ReduceSum") 
     builder = builder_of(x.any_part)
     terms, shift = shifted(x, axes, op if op == "ReduceMin" else "ReduceMax")
     mantissa = builder.reduce(op, terms, axes, keep, as_written=True)
-    mantissa = saturated(mantissa) if op in SUMS and x.can_sum_to_infinity else mantissa
-    return Scaled(mantissa, builder.drop_axes(shift, axes, keep), tame=True)
+    mantissa = saturated(mantissa) if op in SUMS and x.stays_wild else mantissa
+    return Scaled(mantissa, builder.drop_axes(shift, axes, keep), not x.stays_wild)
