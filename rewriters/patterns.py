@@ -288,8 +288,13 @@ def replaces(
     pattern: Pattern,
     when: Callable[[Match], object] | None = None,
     only_if: Callable[[Value], object] | None = None,
+    *,
+    is_unrounded: bool = False,
 ) -> Callable[[Callable[..., Value]], Finder]:
-    """Make a finder of the function that computes the pattern safely from X, Y and Z."""
+    """Make a finder of the function that computes the pattern safely from X, Y and Z.
+
+    If it `is_unrounded`, they come with the digits that float16 has rounded off them.
+    """
 
     def finder(stable: Callable[..., Value]) -> Finder:
         def find(root: Value) -> Fix | None:
@@ -301,7 +306,9 @@ def replaces(
                 return None
             if any(each.op == "Log" and is_safeguarded(each) for each in found.inside):
                 return None
-            return _fix(root, found, lambda *operands: stable(*operands) * found.scale)
+            return _fix(
+                root, found, lambda *operands: stable(*operands) * found.scale, is_unrounded
+            )
 
         return Finder(find, pattern.roots, frozenset(sorted(pattern.needs)[:1]), only_if=only_if)
 
@@ -324,11 +331,14 @@ def replaces_log_of(pattern: Pattern) -> Callable[[Callable[..., Value]], Finder
     return finder
 
 
-def _fix(root: Value, found: Match, stable: Callable[..., Value]) -> Fix:
+def _fix(
+    root: Value, found: Match, stable: Callable[..., Value], is_unrounded: bool = False
+) -> Fix:
     operands = [found.bound[each] for each in (X, Y, Z) if each in found.bound]
     dtype = builder_of(root).working_type(root, *(each.core for each in operands))
 
     def build() -> Value:
-        return in_shape_of(root, stable(*(each.planned(dtype) for each in operands)), found.inside)
+        given = (each.planned(dtype, is_unrounded=is_unrounded) for each in operands)
+        return in_shape_of(root, stable(*given), found.inside)
 
     return Fix(build, one_of(*found.inside))

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from onnx_stable._analysis.idioms import is_float_cast
 from onnx_stable._build.builder import builder_of
+from onnx_stable._build.retyping import unrounded
 from onnx_stable._graph.constants import split_constant, uniform
-from onnx_stable._graph.dtypes import is_float
+from onnx_stable._graph.dtypes import FLOAT16, is_float
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import ADDITIONS, RESHAPING
 from onnx_stable._graph.values import Value
@@ -37,8 +38,10 @@ class Multiple(NamedTuple):
         inner = multiple(value)
         return inner._replace(moves=self.moves + inner.moves) if self.moves else inner
 
-    def planned(self, dtype: int) -> Value:
+    def planned(self, dtype: int, *, is_unrounded: bool = False) -> Value:
         builder = builder_of(self.core)
+        if is_unrounded and self.core.dtype == FLOAT16:
+            return self.moved(builder.cast(unrounded(self.core), dtype) * self.scale)
         # The model may hold the very product, with its own rounding.
         held = (each for each in self.passed if multiple(each)[:3] == self[:3])
         if (known := next(held, None)) is not None:

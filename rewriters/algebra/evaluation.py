@@ -46,9 +46,11 @@ from onnx_stable.rewriters.algebra.terms import (
     Difference,
     Hyperbolic,
     Logistic,
+    LogisticGap,
     MatMul,
     Moved,
     Normal,
+    NormalGap,
     NormalRatio,
     Plain,
     Reduced,
@@ -56,6 +58,7 @@ from onnx_stable.rewriters.algebra.terms import (
     Softplus,
     Sum,
     Term,
+    holds_at_any_depth,
     is_nonnegative,
     selects,
 )
@@ -63,6 +66,7 @@ from onnx_stable.rewriters.algebra.unmasking import below_peak, is_nan_if_all_ma
 
 _ORDINARY_FACTOR = 9.0  # as a logarithm
 _NEARBY = 8
+_GAPS = (Difference, Hyperbolic, LogisticGap, NormalGap)
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,7 @@ class Evaluator:
     builder: Builder
     dtype: int
     has_exact_scales: bool = False
+    has_a_gap: bool = False  # such as 1 - exp(x), which near 0 has only the digits of x
     keeps_small: bool = False  # a subnormal share, and the digits of a logarithm near 0
     falls_back: bool = False  # on the model's own value, where its result is in doubt
     drops_vast_weights: bool = False  # they are NaN, and so a reason to fall back
@@ -90,7 +95,7 @@ class Evaluator:
 
     def lift_exponent(self, value: Value) -> Value:
         """Where exponents cancel, what float16 rounds off them is all that is left."""
-        return self.lift(value, is_unrounded=self.has_exact_scales)
+        return self.lift(value, is_unrounded=self.has_exact_scales or self.has_a_gap)
 
     def factor(self, value: Value) -> Value:
         """Unlike an exponent, a factor can matter though it is too large or small for float16."""
@@ -330,4 +335,6 @@ def _fits(term: Term) -> bool:
 
 def evaluator_for(root: Value, term: Term, **needs: bool) -> Evaluator:
     builder = builder_of(root)
-    return Evaluator(builder, FLOAT64 if term.is_wide else builder.working_type(root), **needs)
+    dtype = FLOAT64 if term.is_wide else builder.working_type(root)
+    has_a_gap = root.dtype == FLOAT16 and holds_at_any_depth(term, *_GAPS)
+    return Evaluator(builder, dtype, has_a_gap=has_a_gap, **needs)

@@ -52,7 +52,7 @@ from onnx_stable.rewriters.algebra.terms import (
     Softmax,
     Sum,
     Term,
-    holds_a,
+    holds_at_any_depth,
     is_nonnegative,
     power_of_e,
 )
@@ -76,12 +76,6 @@ def _prepared(evaluator: Evaluator, root: Value, term: Term) -> Term:
         return filled(term, root)
     apart = unmasked(evaluator, filled(term, root))
     return apart.rest * power_of_e(apart.offset(evaluator))
-
-
-@memoized
-def _holds_a_softmax(term: Term) -> bool:
-    inner = (each for atom, _ in term.factors for each in atom.operands)
-    return holds_a(term, Softmax) or any(map(_holds_a_softmax, inner))
 
 
 @memoized
@@ -126,7 +120,7 @@ def _power_of_one_plus(term: Term) -> tuple[Term, float] | None:
 def stable_log(root: Value, term: Term, *, falls_back: bool = False) -> Value:
     """The term's logarithm, likewise."""
     tests = needs_its_digits_near_zero, is_added_to_what_needs_digits
-    keeps_small = _holds_a_softmax(term) and any(needs(root) for needs in tests)
+    keeps_small = holds_at_any_depth(term, Softmax) and any(needs(root) for needs in tests)
     evaluator = _evaluator(root, term, keeps_small=keeps_small, falls_back=falls_back)
     is_in_doubt = falls_back and doubt_in(term, True)
     result = evaluator.log(term := _prepared(evaluator, root, term))

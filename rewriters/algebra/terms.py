@@ -389,10 +389,14 @@ def holds_a(term: Term, *kinds: type[Atom]) -> bool:
 
 
 @memoized
-def is_carried(term: Term) -> bool:
-    """Does it hold the state of a loop, at any depth?"""
+def holds_at_any_depth(term: Term, *kinds: type[Atom]) -> bool:
     inner = (each for atom, _ in term.factors for each in atom.operands)
-    return holds_a(term, Carried) or any(map(is_carried, inner))
+    return holds_a(term, *kinds) or any(holds_at_any_depth(each, *kinds) for each in inner)
+
+
+def is_carried(term: Term) -> bool:
+    """Does it hold the state of a loop?"""
+    return holds_at_any_depth(term, Carried)
 
 
 def selects(atom: Atom) -> bool:

@@ -6,6 +6,7 @@ import math
 
 from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.idioms import without_casts
+from onnx_stable._analysis.safeguards import is_safeguarded
 from onnx_stable._build.builder import builder_of, where
 from onnx_stable._build.forms.elementwise import log1p
 from onnx_stable._graph.constants import uniform
@@ -24,7 +25,9 @@ from onnx_stable.rewriters.algebra.rounding import is_coarse
 from onnx_stable.rewriters.algebra.sites import log_fix, stable_value, value_fix
 from onnx_stable.rewriters.algebra.terms import Logistic, Sum, Term, plain
 from onnx_stable.rewriters.explog.differences import LOGS_OF_INCREMENTS
+from onnx_stable.rewriters.explog.logs import is_log_site
 from onnx_stable.rewriters.explog.ratios import is_logarithm
+from onnx_stable.rewriters.half.large_results import Source, carried, matters_if_subnormal
 from onnx_stable.rewriters.rule import Example, Finder, Fix, LeftAlone, Rule, finds, one_of
 
 _OVERSHOOT = 1.2e-7
@@ -84,18 +87,8 @@ def sigmoid_overshoot(root: Value) -> Fix | None:
     return _guarded_coarse_log(root) if root.op == "Log" else value_fix(root, read(root))
 
 
-@Rule(
-    "log1p",
-    "log(1 + x) -> log1p(x); log(a + d) - log(a), beside a site -> log1p(d / a)",
-    "float32 misses 1e-5 below abs(x) = 0.006 and gives 0 below 6e-8",
-    fixes=Example("Log(1 + x)", x=[1e-8]),
-    leaves="Log(1.0001 + x)",
-    finders=LOGS_OF_INCREMENTS,
-    stays_finite=True,
-    forms=("Log1p",),
-)
 @finds("Log")
-def log_of_one_plus(root: Value) -> Fix | LeftAlone | None:
+def _one_plus(root: Value) -> Fix | LeftAlone | None:
     total = without_casts(root.inputs[0])
     if total.op not in ADDITIONS or len(total.inputs) != 2 or not is_float(total):
         return None
@@ -133,5 +126,22 @@ def _completes_log_add_exp(root: Value, x: Value) -> bool:
         for other in reader.inputs
     )
 
+
+def _magnified_log1p(root: Value) -> Source | None:
+    is_open = root.op == "Log" and matters_if_subnormal(root) and not is_log_site(root)
+    fix = _one_plus.find(root) if is_open and not is_safeguarded(root) else None
+    return Source(fix, True) if isinstance(fix, Fix) else None
+
+
+log_of_one_plus = Rule(
+    "log1p",
+    "log(1 + x) -> log1p(x); log(a + d) - log(a), beside a site -> log1p(d / a)",
+    "float32 misses 1e-5 below abs(x) = 0.006 and gives 0 below 6e-8",
+    fixes=Example("Log(1 + x)", x=[1e-8]),
+    leaves="Log(1.0001 + x)",
+    finders=(_one_plus, *LOGS_OF_INCREMENTS, carried(_magnified_log1p)),
+    stays_finite=True,
+    forms=("Log1p",),
+)
 
 RULES = (sigmoid_overshoot, log_epsilon, log_of_one_plus)

@@ -12,16 +12,18 @@ from typing import NamedTuple
 
 from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.idioms import without_moves
+from onnx_stable._analysis.safeguards import readers_of, results_of
 from onnx_stable._build.builder import builder_of, where
 from onnx_stable._build.retyping import unrounded
 from onnx_stable._graph.dtypes import FLOAT16, FLOAT32
 from onnx_stable._graph.formats import largest
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import CHAINED, CONTRACTIONS
+from onnx_stable._graph.operators import ADDITIONS, CHAINED, CONTRACTIONS
 from onnx_stable._graph.values import Value
+from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.fallbacks import half_its_digits, or_as_written
 from onnx_stable.rewriters.algebra.reading import follows_exponential
-from onnx_stable.rewriters.algebra.rounding import can_cancel, is_magnified, least_size
+from onnx_stable.rewriters.algebra.rounding import can_cancel, can_vanish, is_magnified, least_size
 from onnx_stable.rewriters.rule import Finder, Fix
 
 _PRODUCTS = CONTRACTIONS | {"Conv"}
@@ -35,6 +37,26 @@ class Source(NamedTuple):
 
 
 SourceAt = Callable[[Value], Source | None]
+
+
+def _divides_by_little(value: Value) -> bool:
+    return value.op in ("Div", "Reciprocal") and can_vanish(value.inputs[-1])
+
+
+def _is_divided(value: Value) -> bool:
+    """By what can be small, as in v / x or v * (1 + 1 / x)."""
+
+    def addends(each: Value) -> tuple[Value, ...]:
+        return each.inputs if each.op in (*ADDITIONS, "Neg") else ()
+
+    multiples = results_of(value, ("Mul", "Neg"), _FARTHEST)
+    factors = [x for each in multiples[1:] for x in each.inputs if x not in multiples]
+    quotients = [x for each in multiples for x in readers_of(each) if x.inputs[-1] is not each]
+    return any(map(_divides_by_little, [*quotients, *walk(factors, addends, _FARTHEST)]))
+
+
+def matters_if_subnormal(value: Value) -> bool:
+    return is_magnified(value) or _is_divided(value)
 
 
 @memoized

@@ -84,7 +84,7 @@ def _log_cos(x: Value) -> Value:
     default=False,
     stays_finite=True,
 )
-@replaces(1 - Call("Cos", X))
+@replaces(1 - Call("Cos", X), is_unrounded=True)
 def one_minus_cos(x: Value) -> Value:
     return _versine(x)
 
@@ -161,7 +161,7 @@ def _noisy_or(root: Value) -> Fix | None:
     return Fix(build, one_of(total, *inner.inside, *outer.inside))
 
 
-@replaces((1 + X) * (1 + Y) - 1 | (1 + X) * (1 + Y) * (1 + Z) - 1)
+@replaces((1 + X) * (1 + Y) - 1 | (1 + X) * (1 + Y) * (1 + Z) - 1, is_unrounded=True)
 def _few_factors(first: Value, *others: Value) -> Value:
     naive, excess, size = 1 + first, first, abs(first)
     for x in others:
@@ -196,7 +196,7 @@ def _power_near_one(x: Value, n: Value) -> Value:
     default=False,
     stays_finite=True,
 )
-@replaces(Call("Pow", 1 + X, Y) - 1)
+@replaces(Call("Pow", 1 + X, Y) - 1, is_unrounded=True)
 def compounded(x: Value, n: Value) -> Value:
     naive = builder_of(x).op("Pow", 1 + x, n) - 1
     small = without_subnormals(stable_value(x, read(x))) if _has_a_term(x) else x
@@ -244,7 +244,7 @@ def exprel(x: Value) -> Value:
     fixes=Example("Log(1 - (1 - p) ** n)", p=[1e-15, 1e-5, 0.3], n=[10, 100, 3]),
     leaves="Log(2 - (1 - p) ** n)",
 )
-@finds("Log", if_model_has=["Cos", "Pow", "ReduceProd"])
+@finds("Log", if_model_has=["Cos", "Mul", "Pow", "ReduceProd"])
 def log_of_cancellation(root: Value) -> Fix | None:
     argument = multiple(root.inputs[0])
     difference, finders = argument.core, (*compounded.finders, *one_minus_cos.finders)
