@@ -44,6 +44,7 @@ class Finder:
     # It comes after all the others, and even while its rule is off: it only informs the report.
     is_remark: bool = False
     only_if: Callable[[Value], object] | None = None  # asked once for all that share it
+    is_carrying: bool = False  # it only takes an earlier site's result further
 
 
 def finds(

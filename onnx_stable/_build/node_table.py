@@ -48,6 +48,7 @@ class NodeTable:
         self.blends = not target.custom  # the library has a quick Where, in its tiles
         self.carried: dict[Value, Callable[[], Sequence[Value]]] = {}  # by the twins of states
         self.is_site: Callable[[Value], bool] = lambda value: False  # the plan answers this
+        self.is_own_site = self.is_site  # and this: not just by carrying on an earlier one
         self.held: dict[Value, str] = {}  # the sites that a hold keeps as they are, and why
         self._planned: dict[Hashable, Node] = {}
         self._constants: dict[Hashable, Value] = {}

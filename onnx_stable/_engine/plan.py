@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from onnx_stable._analysis.safeguards import is_safeguarded
@@ -64,6 +65,7 @@ class Plan:
         self._graph = graph
         self._builder = builder = builder_of(graph.absent)
         builder.is_site = self._is_site
+        builder.is_own_site = partial(self._is_site, may_carry=False)
         unwritable = builder.target.refusal
         self._refusal = Refusal(unwritable) if unwritable else None
         self._sites: dict[Value, Site] = {}
@@ -102,16 +104,19 @@ class Plan:
                     affected += node.outputs
         return not any(map(self._is_site, affected))
 
-    def _is_site(self, value: Value) -> bool:
+    def _is_site(self, value: Value, *, may_carry: bool = True) -> bool:
         is_open = value.op in self._finders and value.same not in self._builder.held
         return is_open and any(
             isinstance(found, Fix) and rule.name in self._rules.enabled
-            for rule, found in self._findings(value)
+            for rule, found in self._findings(value, may_carry=may_carry)
         )
 
-    def _findings(self, root: Value) -> Iterator[tuple[Rule, Fix | LeftAlone]]:
+    def _findings(
+        self, root: Value, *, may_carry: bool = True
+    ) -> Iterator[tuple[Rule, Fix | LeftAlone]]:
         for rule, finder in self._finders[root.op].worth_asking(root):
-            if (found := finder.find(root)) and not is_safeguarded(root):
+            is_asked = may_carry or not finder.is_carrying
+            if is_asked and (found := finder.find(root)) and not is_safeguarded(root):
                 yield rule, found
 
     def _walk(self, graph: Graph) -> None:

@@ -35,6 +35,7 @@ from onnx_stable.rewriters.algebra.reading import (
 from onnx_stable.rewriters.algebra.rounding import (
     KEEPING_ERROR,
     can_cancel,
+    hides_an_overflow,
     inexact_sources,
     is_coarse,
     least_size,
@@ -82,7 +83,7 @@ def doubt_in(term: Term, is_logged: bool) -> str:
         return "its largest or least element can be lost among vast exponents"
     if may_lose_digits(term, is_logged) or _magnifies_a_rounded_gap(term, is_logged):
         return "its subtraction can still cancel"
-    return "what it reads can still underflow" if _loss(term, is_logged, False) else ""
+    return "what it reads can still underflow or overflow" if _loss(term, is_logged, False) else ""
 
 
 def has_rounded_ends(first: Term, second: Term) -> bool:
@@ -130,15 +131,15 @@ def _loss(term: Term, is_magnified: bool, is_lifted: bool) -> _Loss:
             is_divisor = bool(share_of(term)) and not any(inexact_sources(atom.value))
             is_unknown = (magnifies or is_divisor) and not _has_digits_near_zero(atom.value)
             found.append(_Loss.UNKNOWN if is_unknown else _Loss.KNOWN)
-        elif (lifts and _can_have_underflowed(atom)) or (rest.inverted and _has_a_plateau(atom)):
+        elif (lifts and _can_have_left_its_range(atom)) or (rest.inverted and _has_a_plateau(atom)):
             found.append(_Loss.KNOWN)
     return max(found)
 
 
-def _can_have_underflowed(atom: Atom) -> bool:
+def _can_have_left_its_range(atom: Atom) -> bool:
     if isinstance(atom, Far):
         return _is_of_exponentials(atom.value.inputs[0]) and not raised_probability(atom)
-    return isinstance(atom, Plain) and _is_product(atom.value)
+    return isinstance(atom, Plain) and (_is_product(atom.value) or hides_an_overflow(atom.value))
 
 
 def _has_a_plateau(atom: Atom) -> bool:
@@ -224,7 +225,7 @@ def with_its_error(held: Value, value: Value) -> Value:
             return with_error(saturated(held), 2 * form.roundoff)
         return saturated(held) + form.smallest_normal
     if not _is_product(value):
-        return held
+        return saturated(held) if hides_an_overflow(value) else held
     # With a factor of 0, the product has lost nothing.
     present = builder_of(held).cast(widened(value, _is_product, _unless_zero), held.dtype)
     return saturated(held) + minimum(abs(present), 1) * form.smallest_normal

@@ -8,6 +8,7 @@ from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.safeguards import readers_of, results_of
 from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dtypes import HALVES
+from onnx_stable._graph.formats import largest
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import (
     ADDITIONS,
@@ -184,7 +185,7 @@ def _mixes_probabilities(value: Value) -> bool:
     return term.is_exponential and all(atom.is_exponential for atom, _ in term.factors)
 
 
-def inexact_sources(opaque: Value, through: Set[str] = KEEPING_ERROR) -> Iterator[Value]:
+def _sources(opaque: Value, through: Set[str]) -> Iterator[Value]:
     """The probabilities and exponentials that a plain tensor is made of."""
 
     def behind(value: Value) -> tuple[Value, ...]:
@@ -192,9 +193,16 @@ def inexact_sources(opaque: Value, through: Set[str] = KEEPING_ERROR) -> Iterato
         is_passed = is_opaque and (value.op in through or _mixes_probabilities(value))
         return value.inputs if is_passed else ()
 
-    for value in walk([opaque], behind, _MOST_VISITED):
-        source = read(value)
-        if source.is_exponential and (
-            is_coarse(value) or value.dtype in HALVES or reach(source).small
-        ):
-            yield value
+    return (each for each in walk([opaque], behind, _MOST_VISITED) if read(each).is_exponential)
+
+
+def inexact_sources(opaque: Value, through: Set[str] = KEEPING_ERROR) -> Iterator[Value]:
+    found = _sources(opaque, through)
+    return (x for x in found if is_coarse(x) or x.dtype in HALVES or reach(read(x)).small)
+
+
+@memoized
+def hides_an_overflow(opaque: Value) -> bool:
+    """As relu(w + exp(x)) does. A division or a minimum would make a number of its infinity."""
+    sizes = (reach(read(each)).large for each in _sources(opaque, KEEPING_ERROR))
+    return Degree.BADLY in sizes and facts(opaque).size >= largest(opaque.dtype)

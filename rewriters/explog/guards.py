@@ -27,7 +27,7 @@ from onnx_stable.rewriters.algebra.terms import Logistic, Sum, Term, plain
 from onnx_stable.rewriters.explog.differences import LOGS_OF_INCREMENTS
 from onnx_stable.rewriters.explog.logs import is_log_site
 from onnx_stable.rewriters.explog.ratios import is_logarithm
-from onnx_stable.rewriters.half.large_results import Source, carried, matters_if_subnormal
+from onnx_stable.rewriters.half.large_results import Source, carried, small_source
 from onnx_stable.rewriters.rule import Example, Finder, Fix, LeftAlone, Rule, finds, one_of
 
 _OVERSHOOT = 1.2e-7
@@ -127,10 +127,10 @@ def _completes_log_add_exp(root: Value, x: Value) -> bool:
     )
 
 
-def _magnified_log1p(root: Value) -> Source | None:
-    is_open = root.op == "Log" and matters_if_subnormal(root) and not is_log_site(root)
-    fix = _one_plus.find(root) if is_open and not is_safeguarded(root) else None
-    return Source(fix, True) if isinstance(fix, Fix) else None
+def _source_at(root: Value) -> Source | None:
+    is_open = root.op == "Log" and not is_log_site(root) and not is_safeguarded(root)
+    fix = _one_plus.find(root) if is_open else None
+    return small_source(root, fix) if isinstance(fix, Fix) else None
 
 
 log_of_one_plus = Rule(
@@ -139,7 +139,7 @@ log_of_one_plus = Rule(
     "float32 misses 1e-5 below abs(x) = 0.006 and gives 0 below 6e-8",
     fixes=Example("Log(1 + x)", x=[1e-8]),
     leaves="Log(1.0001 + x)",
-    finders=(_one_plus, *LOGS_OF_INCREMENTS, carried(_magnified_log1p)),
+    finders=(_one_plus, *LOGS_OF_INCREMENTS, carried(_source_at)),
     stays_finite=True,
     forms=("Log1p",),
 )

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from onnx_stable._analysis.idioms import as_log_of_increment, without_casts
+from onnx_stable._analysis.safeguards import is_safeguarded
 from onnx_stable._build.builder import builder_of
 from onnx_stable._graph import dims
 from onnx_stable._graph.constants import uniform
@@ -38,8 +39,10 @@ from onnx_stable.rewriters.explog.differences import (
     cancelled_log,
     without_rounded_masks,
 )
+from onnx_stable.rewriters.half.large_results import Source, carried, small_source
 from onnx_stable.rewriters.rule import Example, Finder, Fix, Rule
 
+_AROUND_LOG = ("Sub", "Add", "Neg")
 _LEADING_TO_LOG = RESHAPING | CASTING | {"Neg", "Expand", *LOGARITHMS}
 
 
@@ -236,6 +239,12 @@ def _fix(site: _Site) -> Fix:
     return replace(log_fix(root, site.term, site.sign), inside=inside)
 
 
+def _source_at(root: Value) -> Source | None:
+    is_open = root.op in LOGARITHMS or (root.op in _AROUND_LOG and _is_site_around_log(root))
+    site = _site_at(root) if is_open and not is_safeguarded(root) else None
+    return small_source(root, _fix(site)) if site else None
+
+
 def _log_of(is_mine: Callable[[_Site], object]) -> tuple[Finder, ...]:
     def find(root: Value) -> Fix | None:
         site = _site_at(root)
@@ -248,7 +257,8 @@ def _log_of(is_mine: Callable[[_Site], object]) -> tuple[Finder, ...]:
     return (
         Finder(find_cancelled, CANCELLING, frozenset(LOGARITHMS), only_if=_cancelled_log),
         Finder(find, LOGARITHMS, only_if=_site_at),
-        Finder(find, ("Sub", "Add", "Neg"), EXPONENTIAL | {*GROWING}, only_if=_is_site_around_log),
+        Finder(find, _AROUND_LOG, EXPONENTIAL | {*GROWING}, only_if=_is_site_around_log),
+        carried(_source_at, find),
     )
 
 

@@ -32,7 +32,7 @@ from onnx_stable.rewriters.algebra.reading import follows_exponential, read
 from onnx_stable.rewriters.algebra.rounding import divides_out_its_own_error, is_coarse
 from onnx_stable.rewriters.algebra.sites import DIVIDING, GROWING, reach_at, value_fix
 from onnx_stable.rewriters.algebra.terms import Term, plain
-from onnx_stable.rewriters.half.large_results import Source, carried, matters_if_subnormal
+from onnx_stable.rewriters.half.large_results import Source, carried, small_source
 from onnx_stable.rewriters.rule import Example, Finder, Fix, Rule, finds
 
 _OF_ONE_OPERAND = SELECTING | CASTING | {"Neg", "Sqrt", "Reciprocal", "Abs", "Relu"}
@@ -209,8 +209,9 @@ def _source_at(root: Value) -> Source | None:
             for atom, power in term.factors
         )
     )
-    is_small = terms.holds_a(term, terms.Difference) and matters_if_subnormal(root)
-    return Source(value_fix(root, term), bool(is_large or is_small))
+    if not is_large and terms.holds_a(term, terms.Difference):
+        return small_source(root, value_fix(root, term))
+    return Source(value_fix(root, term), bool(is_large))
 
 
 def _ratio_that(is_mine: Callable[[Term, Value], object]) -> tuple[Finder, ...]:

@@ -23,7 +23,13 @@ from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.fallbacks import half_its_digits, or_as_written
 from onnx_stable.rewriters.algebra.reading import follows_exponential
-from onnx_stable.rewriters.algebra.rounding import can_cancel, can_vanish, is_magnified, least_size
+from onnx_stable.rewriters.algebra.rounding import (
+    can_cancel,
+    can_vanish,
+    is_magnified,
+    least_size,
+    needs_its_digits_near_zero,
+)
 from onnx_stable.rewriters.rule import Finder, Fix
 
 _PRODUCTS = CONTRACTIONS | {"Conv"}
@@ -34,6 +40,7 @@ _FARTHEST = 8
 class Source(NamedTuple):
     fix: Fix
     leaves_float16: bool
+    gives_way: bool = False  # to any other site among its readers
 
 
 SourceAt = Callable[[Value], Source | None]
@@ -55,8 +62,13 @@ def _is_divided(value: Value) -> bool:
     return any(map(_divides_by_little, [*quotients, *walk(factors, addends, _FARTHEST)]))
 
 
-def matters_if_subnormal(value: Value) -> bool:
-    return is_magnified(value) or _is_divided(value)
+def _matters_if_subnormal(value: Value) -> bool:
+    return needs_its_digits_near_zero(value) or _is_divided(value)
+
+
+def small_source(root: Value, fix: Fix) -> Source:
+    """A site that fits float16, but may be subnormal there."""
+    return Source(fix, _matters_if_subnormal(root), gives_way=True)
 
 
 @memoized
@@ -81,7 +93,10 @@ def _behind(value: Value, source_at: SourceAt) -> tuple[Value, int] | None:
     if value.dtype != FLOAT16 or value.op not in _CARRYING:
         return None
     found = next(filter(None, (_source(each, source_at) for each in value.inputs)), None)
-    return (found[0], found[1] + 1) if found and found[1] < _FARTHEST else None
+    site = found and found[1] < _FARTHEST and _site(found[0], source_at)
+    if not found or not site or (site.gives_way and builder_of(value).is_own_site(value)):
+        return None
+    return found[0], found[1] + 1
 
 
 def _is_carried(x: Value, source_at: SourceAt) -> bool:
@@ -155,4 +170,4 @@ def carried(source_at: SourceAt, is_mine: Callable[[Value], object] = bool) -> F
             remark=" in float32",
         )
 
-    return Finder(find, tuple(sorted(_CARRYING)), frozenset([FLOAT16]))
+    return Finder(find, tuple(sorted(_CARRYING)), frozenset([FLOAT16]), is_carrying=True)

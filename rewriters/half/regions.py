@@ -19,11 +19,13 @@ from onnx_stable._graph.operators import (
     ARITHMETIC,
     CASTING,
     CONTRACTIONS,
+    POINTWISE,
     SELECTING,
     SUMS,
     VIEWS,
 )
 from onnx_stable._graph.values import Value
+from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.half import moments
 from onnx_stable.rewriters.half.large_results import Source, carried
 from onnx_stable.rewriters.half.overflow import ENDS, region_before
@@ -32,6 +34,7 @@ from onnx_stable.rewriters.rule import Example, Finder, Fix, Rule
 from onnx_stable.rewriters.spellings import multiple
 
 _LARGEST_SAFE_BASE = 4.0  # sums of squares of such numbers are far from overflow
+_NEARBY = 8
 _POWERS = ("Mul", "Pow", "ReduceSumSquare", *sorted(CONTRACTIONS))
 _KEEPING_SIZE = ARITHMETIC | SELECTING | {"Pad"}
 _TOTALS = SUMS | {"ReduceSumSquare", "AveragePool", "GlobalAveragePool"}
@@ -152,12 +155,24 @@ def _wide_operand(value: Value) -> Value:
         return recomputed(value, _wide_factor)
     if value.op == "Mul" and _is_half(value) and split_constant(value):
         return recomputed(value, lifted)
+    # In tanh(n) * x / n, the product underflows where the quotient does not.
+    if value.op == "Mul" and _is_half(value) and _has_a_norm(value):
+        return lifted(unrounded(value))
     # x - mean(x) overflows and cancels too, so it joins the region.
     if _is_half(value) and moments.is_centred(value):
         return lifted(value.inputs[0]) - _wide_mean(value.inputs[1])
     if value.op in VIEWS and _is_half(value) and moments.is_centred(multiple(value).core):
         return recomputed(value, _wide_operand)
     return lifted(value)
+
+
+def _has_a_norm(product: Value) -> bool:
+    """As a factor, perhaps under a function. What has been divided by one does not count."""
+
+    def operands(value: Value) -> tuple[Value, ...]:
+        return data(value) if value.op in POINTWISE and not _NORMALISED.match(value) else ()
+
+    return any(map(_NORM.holds, walk([product], operands, _NEARBY)))
 
 
 def _meets_squares(product: Value) -> bool:

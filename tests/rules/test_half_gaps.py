@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from harness import assert_fixed
-from sketch import F16, F32, exp, log, op, row, sigmoid, sketch
+from sketch import F16, F32, exp, log, op, row, sigmoid, sketch, tanh
 
 SMALL = {
     "x": np.array([[7.3e-5, 1e-4, 2e-4, 1e-3, 0.5]], F16),
@@ -26,6 +26,10 @@ GAPS = {
     "a Pareto density": lambda x, y: (1 + 1 / x) * log(1 + x * y),
     "at least one of many": lambda x, y: log(1 - (1 - x * y) ** (y + 3)),
     "at least one of two": lambda x, y: log(1 - (1 - x * y) * (1 - y * y)),
+    "a variance": lambda x, y: y * y / log(1 + exp(x - 15)) + log(log(1 + exp(x - 15))),
+    "the root of a loss": lambda x, y: op.Sqrt(-log(sigmoid(x + 16))),
+    "a step in a Poincare ball": lambda x, y: (lambda n: tanh(n) * x / n)(op.Sqrt(x * x + x * x)),
+    "beside a quotient of exponentials": lambda x, y: log(1 + x * y) / sigmoid(x - 14),
     "a versine": lambda x, y: log(1 - op.Cos(x * y)),
 }
 

@@ -2,7 +2,15 @@
 
 import numpy as np
 import pytest
-from harness import assert_fixed, assert_kept, assert_right_or_as_it_was, rewritten, runs_of
+from harness import (
+    assert_fixed,
+    assert_kept,
+    assert_right_or_as_it_was,
+    is_right,
+    rewritten,
+    run,
+    runs_of,
+)
 from sketch import (
     F16,
     F32,
@@ -19,6 +27,7 @@ from sketch import (
     softplus,
     tanh,
 )
+from truth import truth
 
 ROW = (1, 3)
 FIRST = np.array([[True, False, False]])
@@ -307,3 +316,22 @@ def test_a_site_less_itself_needs_no_guard(mode):
         return op.Sqrt((site := softplus(x)) - site) + site
 
     assert_fixed(sketch(formula, shape=ROW), {"x": row(100, 1, -3)}, mode)
+
+
+OVERFLOWING = {
+    "under a minimum": lambda x, y, w: log(op.Min(w + exp(x), exp(y))),
+    "in a share": lambda x, y, w: exp(y) / (op.Relu(w + exp(x)) + exp(y)),
+    "below the line in a sum": lambda x, y, w: log((exp(y) / op.Max(w + exp(x), 1)).sum()),
+    "in a clamped product": lambda x, y, w: exp(y) / (op.Max(w * exp(x), 0.1) + exp(y)),
+}
+
+
+@pytest.mark.parametrize("name", OVERFLOWING)
+def test_an_overflow_behind_a_clamp_gives_no_number(name, mode):
+    x, y = np.array([[100, 100], [1, 2]], F32), np.array([[130, -200], [130, 140]], F32)
+    feeds = {"x": x, "y": y, "w": np.full((2, 2), 0.7, F32)}
+    model = sketch(OVERFLOWING[name], shape=(2, 2))
+    (true,), (before,) = truth(model, feeds), run(model, feeds)
+    for (after,) in runs_of(rewritten(model, mode), feeds, mode):
+        assert is_right(after, true)[1].all()
+        assert not np.isfinite(before[0, 0]) and not np.isfinite(after[0, 0])
