@@ -13,12 +13,13 @@ from typing import NamedTuple
 from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.idioms import without_moves
 from onnx_stable._analysis.safeguards import readers_of, results_of
-from onnx_stable._build.builder import builder_of, where
+from onnx_stable._build.builder import builder_of, clip, where
 from onnx_stable._build.retyping import unrounded
 from onnx_stable._graph.dtypes import FLOAT16, FLOAT32
 from onnx_stable._graph.formats import largest
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import ADDITIONS, CHAINED, CONTRACTIONS
+from onnx_stable._graph.shapes import keeps_dims, reduction_axes
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.fallbacks import half_its_digits, or_as_written
@@ -143,6 +144,9 @@ def _wide(value: Value, source_at: SourceAt, gives_up: bool) -> Value:
     if gives_up and value.op == "Div" and _joins_exponentials(value):
         operands[1] = where(abs(operands[1]) > largest(FLOAT32), math.nan, operands[1])
     result = builder.repeat(value, operands)
+    if gives_up and value.op in ("ReduceMax", "ReduceMin"):  # which would pass over a NaN
+        zeros = clip(operands[0], 0, 0)
+        result += builder.reduce("ReduceSum", zeros, reduction_axes(value), keeps_dims(value))
     if gives_up and _cancels(value):
         naive = (x for x in value.inputs if not _is_carried(x, source_at))
         size = abs(operands[0]) + max(map(least_size, naive), default=0)

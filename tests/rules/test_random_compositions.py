@@ -213,6 +213,7 @@ ONCE_HARMED = {
     "the inverse root of a 0 that a guard had made negative": {34777: 1},
     "an expm1 that two rounds both write, and a third would mend again": {20676: 1},
     "a shifted exponent that is exact on one side of a matrix product only": {38871: 1},
+    "a maximum that passes over the NaN of a float16 difference": {32819: 2},
 }
 
 
