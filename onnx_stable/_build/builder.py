@@ -333,6 +333,11 @@ def unless_nan(x: Value, otherwise: Value) -> Value:
     return where(is_number(x), x, otherwise)
 
 
+def with_nans_of(result: Value, elements: Value, axes: Axes, keep: bool | Reference) -> Value:
+    """The result, but NaN where any of the elements along the axes is."""
+    return result + builder_of(result).reduce("ReduceSum", clip(elements, 0, 0), axes, keep)
+
+
 def is_minus_infinity(x: Value) -> Value:
     """Some runtimes make infinite constants finite, so none is used."""
     return x < -largest(x.dtype)

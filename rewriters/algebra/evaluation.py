@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.safeguards import results_of
-from onnx_stable._build.builder import Builder, builder_of, clip, saturated, where
+from onnx_stable._build.builder import Builder, builder_of, clip, saturated, where, with_nans_of
 from onnx_stable._build.forms import elementwise, exponents, gaussian, reductions, scaled
 from onnx_stable._build.forms.products import log_matmul_exp_grad
 from onnx_stable._build.forms.scaled import Scaled
@@ -185,9 +185,7 @@ class Evaluator:
         """NaN if a maximum or a minimum has passed over one, for a site that can fall back."""
         if not (self.falls_back and selects(total)):
             return result
-        return result + self.builder.reduce(
-            "ReduceSum", clip(elements, 0, 0), total.axes, total.keep
-        )
+        return with_nans_of(result, elements, total.axes, total.keep)
 
     @memoized
     def value(self, term: Term) -> Value:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 
-from onnx_stable._build.builder import builder_of, clip, unless_nan, where
+from onnx_stable._build.builder import builder_of, clip, unless_nan, where, with_nans_of
 from onnx_stable._build.retyping import lifted, unrounded, widened
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import FLOAT16
@@ -90,9 +90,10 @@ def with_cancelled(root: Value, term: Term, result: Value, *, falls_back: bool) 
     wholes = [(root, term), *((x, read(x)) for x in _moved_quotients(root))]
     anywhere = dict.fromkeys(x for each in wholes for x in _cancelled(*each, lambda _: True))
     far = [x for x in anywhere if x not in near]
-    for x in (*near, *far):
-        zeros = clip(builder.cast(x, result.dtype), 0, 0)
-        result += zeros if x in near else builder.reduce("ReduceSum", zeros, Axes(), False)
+    for x in near:
+        result += clip(builder.cast(x, result.dtype), 0, 0)
+    for x in far:
+        result = with_nans_of(result, builder.cast(x, result.dtype), Axes(), False)
     is_in_doubt = falls_back or bool(far)
     return backed(root, term, result, is_in_doubt=is_in_doubt, is_logged=root.op in LOGARITHMS)
 

@@ -1,7 +1,7 @@
 """Keeps a float16 site's result in float32 while float16 may not hold it.
 
 onnxruntime's CPU provider runs a float16 chain in float32. A Cast in the middle of it would turn
-a value that was finite there into infinity.
+a value that was finite there into infinity, or take the digits of one that is subnormal.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.idioms import without_moves
 from onnx_stable._analysis.safeguards import readers_of, results_of
-from onnx_stable._build.builder import builder_of, clip, where
+from onnx_stable._build.builder import builder_of, where, with_nans_of
 from onnx_stable._build.retyping import unrounded
 from onnx_stable._graph.dtypes import FLOAT16, FLOAT32
 from onnx_stable._graph.formats import largest
@@ -145,8 +145,7 @@ def _wide(value: Value, source_at: SourceAt, gives_up: bool) -> Value:
         operands[1] = where(abs(operands[1]) > largest(FLOAT32), math.nan, operands[1])
     result = builder.repeat(value, operands)
     if gives_up and value.op in ("ReduceMax", "ReduceMin"):  # which would pass over a NaN
-        zeros = clip(operands[0], 0, 0)
-        result += builder.reduce("ReduceSum", zeros, reduction_axes(value), keeps_dims(value))
+        result = with_nans_of(result, operands[0], reduction_axes(value), keeps_dims(value))
     if gives_up and _cancels(value):
         naive = (x for x in value.inputs if not _is_carried(x, source_at))
         size = abs(operands[0]) + max(map(least_size, naive), default=0)
