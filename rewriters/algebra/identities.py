@@ -157,7 +157,7 @@ def _named_pair(a: Term, b: Term) -> Term | None:
     if isinstance(a.sole, Reduced) and isinstance((share := simplify(b / a)).sole, Softmax):
         return common * a * SoftmaxRest.term(graph, share) * size  # the sum, leaving one out
     from_one = a.is_constant and b.is_exponential and b.is_nonnegative and not reach(b).large
-    if (from_one and _has_digits_near_one(b)) or (_has_exact_log(a) and _has_exact_log(b)):
+    if (from_one and _has_digits_near_one(b)) or (has_exact_log(a) and has_exact_log(b)):
         # exp(a) - exp(b) and exp(b) - exp(a) share one atom, so that they can cancel.
         # The order is the model's, which decides the sign of a 0, and so of a pole.
         if graph.memo[_named_pair].setdefault(frozenset((a, b)), a) != a:
@@ -195,12 +195,12 @@ def _has_digits_near_one(term: Term) -> bool:
     )
 
 
-def _has_exact_log(term: Term) -> bool:
+def has_exact_log(term: Term) -> bool:
     """exp(x), or a choice among such."""
     if term.coefficient != 1:
         return False
     if isinstance(term.sole, Choice | Extreme | Moved):
-        return term.is_exponential and all(map(_has_exact_log, term.sole.operands))
+        return term.is_exponential and all(map(has_exact_log, term.sole.operands))
     return not term.factors
 
 

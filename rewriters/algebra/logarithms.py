@@ -31,7 +31,11 @@ from onnx_stable.rewriters.algebra.cancelling import (
     raised_share,
     share_of,
 )
-from onnx_stable.rewriters.algebra.identities import as_power_of_cosh, common_factor
+from onnx_stable.rewriters.algebra.identities import (
+    as_power_of_cosh,
+    common_factor,
+    has_exact_log,
+)
 from onnx_stable.rewriters.algebra.masking import cancels_a_mask, has_opposed_masks, may_cancel_in
 from onnx_stable.rewriters.algebra.reach import is_vast, reach
 from onnx_stable.rewriters.algebra.reading import read
@@ -118,7 +122,7 @@ def _log_of_product(evaluator: Evaluator, term: Term) -> Value:
         atom: named * power
         for atom, power in term.factors
         if is_nonnegative(atom)
-        and not reach(atom.as_term()).large
+        and (has_exact_log(atom.as_term()) or not reach(atom.as_term()).large)
         and not isinstance(atom, Reduced | Sum)
         and (named := _log_of_atom(evaluator, atom))
     }
@@ -180,7 +184,7 @@ def rounds_near_one(term: Term, *, is_magnified: bool = False) -> bool:
     extremes = (each for atom in atoms if isinstance(atom, Extreme) for each in atom.terms)
     is_long = bool(totals) and count >= (2 if is_nested else 3)
     is_long |= any(map(_has_a_nested_total, extremes))
-    if not (is_long or (is_magnified and _adds_up_to_one(term))):
+    if not (is_long or (is_magnified and (_adds_up_to_one(term) or _can_be_exactly_one(term)))):
         return False
     is_share = raised_share(term) and not (is_magnified and cancels_a_mask(term))
     return not (odds_of_share(term) or _excess_over_one(term) or is_share)

@@ -47,6 +47,7 @@ from onnx_stable.rewriters.algebra.identities import add, as_odds, logistic, red
 from onnx_stable.rewriters.algebra.limits import limited, magnitude
 from onnx_stable.rewriters.algebra.moves import AsIn, move_of
 from onnx_stable.rewriters.algebra.reach import Degree, peaks_along, reach
+from onnx_stable.rewriters.algebra.rectifiers import hides_a_lost_sign
 from onnx_stable.rewriters.algebra.reshaping import moved, through_unit_axes
 from onnx_stable.rewriters.algebra.terms import (
     Carried,
@@ -317,7 +318,7 @@ def _neg(value: Value) -> Term:
 @_reads("Mul", "Div")
 def _product(value: Value) -> Term | None:
     a, b = map(read, value.inputs)
-    if not a.coefficient or not b.coefficient:
+    if not a.coefficient or not b.coefficient or hides_a_lost_sign(value, read):
         return None
     if value.op == "Mul" and not (a.is_exponential or b.is_exponential):
         scaled_tanh = a.is_constant != b.is_constant  # 0.5 * tanh(x), on its way to + 0.5
@@ -416,6 +417,8 @@ def _sum(value: Value) -> Term | None:
 def _where(value: Value) -> Term | None:
     condition, a, b = value.inputs
     terms = read(a), read(b)
+    if hides_a_lost_sign(value, read):
+        return None
     return _if_exponential(Choice.term(value.graph, condition, terms), *terms)
 
 

@@ -21,7 +21,15 @@ from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.formats import SINGLE, format_of, largest, smallest_normal
 from onnx_stable._graph.graph import Graph
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import EXPONENTIAL, NORMS, ORDERING, RANKING, SHAPE_ONLY, traits
+from onnx_stable._graph.operators import (
+    CASTING,
+    EXPONENTIAL,
+    NORMS,
+    ORDERING,
+    RANKING,
+    SHAPE_ONLY,
+    traits,
+)
 from onnx_stable._graph.shapes import shape_of, softmax_axes
 from onnx_stable._graph.values import Node, Value
 from onnx_stable._graph.walks import walk
@@ -31,13 +39,14 @@ from onnx_stable.rewriters.algebra.identities import add
 from onnx_stable.rewriters.algebra.masking import mask_in
 from onnx_stable.rewriters.algebra.reach import Degree, reach
 from onnx_stable.rewriters.algebra.reading import follows_exponential, is_read_through, read, whole
+from onnx_stable.rewriters.algebra.rectifiers import decision_behind, rectified
 from onnx_stable.rewriters.algebra.rounding import is_coarse
 from onnx_stable.rewriters.algebra.sites import reach_at
 from onnx_stable.rewriters.algebra.terms import Logistic, MatMul, Reduced, Softmax, Term, power_of_e
 from onnx_stable.rewriters.algebra.unmasking import below_peak, unmasked
 
 _ENDS_OF_A_FORMULA = NORMS | SHAPE_ONLY
-_MOST_VISITED, _ROUNDINGS = 96, 16
+_MOST_VISITED, _NEARBY, _ROUNDINGS = 96, 12, 16
 
 
 def _can_be_nan(x: Value) -> bool:
@@ -72,7 +81,16 @@ def _selects_a_constant(decision: Value) -> bool:
     return any(uniform(arm) is not None for each in choices for arm in each.inputs[1:])
 
 
+def _rectifies(decision: Value) -> bool:
+    """What it lets through is computed anew, so its sign has to be too, however small it is."""
+    near = results_of(decision, CASTING | {"Mul", "Not", "Sub", "Where"}, _NEARBY)
+    switched = (x for x in near if x.op in ("Mul", "Where") and is_read_through(x))
+    return any(rectified(x, read) and decision in map(decision_behind, x.inputs) for x in switched)
+
+
 def _can_tie(decision: Value) -> bool:
+    if _rectifies(decision):
+        return True
     sides = _sides(decision)
     sizes = [*map(reach_at, sides)]
     if len(sides) == 1:
@@ -122,11 +140,13 @@ def _compared(decision: Value) -> Value:
     """As the model has it, unless its sides are out of range or have lost their digits."""
     sides, can_tie = _sides(decision), _can_tie(decision)
     builder, terms, dtype = builder_of(decision), [*map(whole, sides)], sides[0].dtype
-    is_inexact = can_tie and any(map(is_coarse, sides))
+    rectifies = _rectifies(decision)
+    is_inexact = rectifies or (can_tie and any(map(is_coarse, sides)))
     both = math.prod(terms[1:], start=terms[0])
     evaluator = evaluator_for(sides[0], both, falls_back=is_inexact, drops_vast_weights=True)
     lead = _lead(evaluator, _without_common_masks(evaluator, terms), are_close=is_inexact)
-    is_overruled = abs(lead) > _ROUNDINGS * (format_of(lead.dtype) or SINGLE).roundoff
+    noise = 0 if rectifies else _ROUNDINGS * (format_of(lead.dtype) or SINGLE).roundoff
+    is_overruled = abs(lead) > noise
     if not (is_inexact or _is_lost_inside(decision)):
         size = functools.reduce(operator.add, (abs(builder.cast(x, lead.dtype)) for x in sides))
         is_sound = _is_in_range(size, dtype) if can_tie else size < largest(dtype)

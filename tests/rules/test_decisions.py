@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import assert_fixed, rewritten, run
+from harness import assert_fixed, is_right, rewritten, run, runs_of
 from sketch import (
     F16,
     F32,
@@ -13,10 +13,12 @@ from sketch import (
     op,
     op_types,
     parsed,
+    row,
     sigmoid,
     sketch,
     softmax,
 )
+from truth import truth
 
 import onnx_stable
 
@@ -147,3 +149,33 @@ def test_a_threshold_on_a_product_of_huge_and_tiny_factors(mode):
         return log(total * switch(total > 0.25) + exp(x) ** 2)
 
     assert_fixed(sketch(formula, shape=(1, 3)), {"x": np.array([[80, -79, 2]], F32)}, mode)
+
+
+RECTIFIERS = {
+    "where it is negative": lambda p, q: op.Where(p - q < 0, 0, p - q),
+    "where one is less": lambda p, q: op.Where(p < q, 0, p - q),
+    "by a switch": lambda p, q: (p - q) * (1 - switch(p - q < 0)),
+    "to its size": lambda p, q: op.Where(p - q < 0, -(p - q), p - q),
+    "by its sign": lambda p, q: (p - q) * op.Sign(p - q),
+    "less the lesser": lambda p, q: p - op.Min(p, q),
+}
+
+
+@pytest.mark.parametrize("reader", [normalised, log])
+@pytest.mark.parametrize("source", [exp, sigmoid, softmax])
+@pytest.mark.parametrize("name", RECTIFIERS)
+def test_a_rectified_difference_lets_no_wrong_sign_through(name, source, reader, mode):
+    model = sketch(lambda x, y: reader(RECTIFIERS[name](source(x), source(y))), shape=("rows", 3))
+    x = [[147.9, -115.4, -52.7], [-55.2, -144.5, 65.6], [-27.6, 1, 2], [-162.5, -67.2, -179.7]]
+    y = [[250.4, 176.4, 153.2], [-18.3, -141.9, 33.6], [-20.2, 0, 1], [90.2, 283.3, 193.1]]
+    feeds = {"x": np.array(x, F32), "y": np.array(y, F32)}
+    (before,), (true,) = run(model, feeds), truth(model, feeds)
+    for (after,) in runs_of(rewritten(model, mode), feeds, mode):
+        is_kept = (after == before) | (np.isnan(after) & np.isnan(before))
+        assert (is_right(after, true, rtol=1e-4) | is_kept).all()
+
+
+def test_the_excess_of_close_exponentials_is_exactly_zero_for_the_lesser(mode):
+    model = sketch(lambda x, y: normalised(exp(x) - op.Min(exp(x), exp(y))), shape=(1, 3))
+    feeds = {"x": row(1.26e-5, -1.32e-5, 6.4e-5), "y": row(3.59e-5, -3.4e-5, 3.2e-5)}
+    assert_fixed(model, feeds, mode)
