@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import itertools
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from onnx_stable._build.builder import where, without_subnormals
+from onnx_stable._build.forms.reductions import log_of_shares
+from onnx_stable._build.forms.scaled import Scaled
 from onnx_stable._graph.formats import DOUBLE, format_of
+from onnx_stable._graph.operators import CASTING, SELECTING
+from onnx_stable._graph.shapes import softmax_axes
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import may_lose_digits
 from onnx_stable.rewriters.algebra.doubts import doubt_in, has_rounded_ends
@@ -75,6 +80,20 @@ def sharpened(evaluator: Evaluator, power: Term) -> Term:
             if not doubt_in(read(t), False):
                 return exponential(t.graph, ((evaluator.value(whole(t)), weight),))
     return power
+
+
+def with_exact_shares(evaluator: Evaluator, power: Term) -> Term:
+    """exp(t), with any LogSoftmax in t computed anew: for a winner, the operator gives just 0."""
+
+    def anew(t: Value) -> Value | None:
+        if t.op == "LogSoftmax" and softmax_axes(t).onward_from is None:
+            return log_of_shares(Scaled(None, evaluator.lift(t.inputs[0])), softmax_axes(t))
+        if t.op in CASTING:
+            return anew(t.inputs[0])
+        inner = anew(t.inputs[0]) if t.op in SELECTING or t.op == "Neg" else None
+        return inner and evaluator.builder.repeat(t, [inner, *t.inputs[1:]])
+
+    return replace(power, exponent=tuple((anew(t) or t, n) for t, n in power.exponent))
 
 
 def width_of(evaluator: Evaluator, first: Term, second: Term) -> Value | None:

@@ -41,6 +41,7 @@ from onnx_stable.rewriters.explog.differences import (
 )
 from onnx_stable.rewriters.half.large_results import Source, carried, small_source
 from onnx_stable.rewriters.rule import Example, Finder, Fix, Rule
+from onnx_stable.rewriters.spellings import scaling
 
 _AROUND_LOG = ("Sub", "Add", "Neg")
 _LEADING_TO_LOG = RESHAPING | CASTING | {"Neg", "Expand", *LOGARITHMS}
@@ -134,11 +135,11 @@ def _log_of_normaliser(root: Value) -> _Site | None:
     """y - log(sum), as one logarithm: rounded apart, two numbers near 500 lose 3e-5."""
     y, subtracted = root.inputs
     if root.op == "Add":
-        if y.op == "Neg":
+        if scaling(y)[0] == -1:
             y, subtracted = subtracted, y
-        if subtracted.op != "Neg":
+        factor, subtracted = scaling(subtracted)
+        if factor != -1:
             return None
-        subtracted = subtracted.inputs[0]
     if y is subtracted:  # as a quotient, it would be 0 even for a NaN
         return None
     for other, logarithm, sign in ((y, subtracted, 1), (subtracted, y, -1)):
@@ -219,8 +220,13 @@ def is_site_for_its_masks(root: Value) -> bool:
     return bool(_cancelled_log(root))
 
 
+def _is_a_negated_log(value: Value) -> bool:
+    return any(x.op in LOGARITHMS for x in value.inputs) and scaling(value)[0] == -1
+
+
 def _is_site_around_log(root: Value) -> bool:
-    return any(each.op in _LEADING_TO_LOG for each in root.inputs) and bool(_site_at(root))
+    operands = (x.op in _LEADING_TO_LOG or _is_a_negated_log(x) for x in root.inputs)
+    return any(operands) and bool(_site_at(root))
 
 
 def is_log_site(root: Value) -> bool:

@@ -127,14 +127,19 @@ def _weights_a_sigmoid_gradient(root: Value) -> bool:
 
 def _divides_by_exponential(root: Value) -> bool:
     """A divisor whose error the quotient magnifies, or one that float16 cannot hold."""
-    divisor = root.inputs[-1]
+    divisor = root.inputs[root.op == "Div"]
     if not follows_exponential(divisor) or not _read_through(root):
         return False
     size = reach_at(divisor)
     can_vanish = size.small is Degree.BADLY or terms.holds_a(read(divisor), terms.Hyperbolic)
     if can_vanish and is_coarse(divisor):
         return True
-    return size.large is Degree.BADLY and divisor.dtype == FLOAT16
+    return size.large is Degree.BADLY and divisor.dtype == FLOAT16 and not _is_inverse_root(root)
+
+
+def _is_inverse_root(root: Value) -> bool:
+    """Of something huge, it has a rule of its own."""
+    return root.op == "Pow" and is_a_root(root)
 
 
 def _huge_terms_cancel(root: Value) -> bool:
@@ -168,7 +173,9 @@ def _multiplies_extreme_quotients(product: Value) -> bool:
 @memoized
 def _site_at(root: Value) -> Term | None:
     """The term, if it fits its type better than the model's way to it does."""
-    if root.op not in ("Mul", "Div", "Reciprocal", *_AFTER_A_QUOTIENT):
+    if root.op not in ("Mul", *DIVIDING, *_AFTER_A_QUOTIENT):
+        return None
+    if root.op == "Pow" and (uniform(root.inputs[1]) or 0) >= 0:
         return None
     if root.op == "Mul":
         is_site = _huge_meets_tiny(root) or _weights_a_sigmoid_gradient(root)
@@ -176,7 +183,7 @@ def _site_at(root: Value) -> Term | None:
         is_site = _multiplies_a_huge_quotient(root)
     elif root.op == "ReduceProd":
         is_site = _multiplies_extreme_quotients(root)
-    elif root.op in ("Div", "Reciprocal"):
+    elif root.op in DIVIDING:
         is_site = (root.op == "Div" and _huge_meets_tiny(root)) or _divides_by_exponential(root)
     else:
         is_site = _huge_terms_cancel(root)
@@ -220,7 +227,7 @@ def _ratio_that(is_mine: Callable[[Term, Value], object]) -> tuple[Finder, ...]:
         return value_fix(root, term) if term and is_mine(term, root) else None
 
     return (
-        Finder(find, ("Mul", "Div", "Reciprocal"), EXPONENTIAL | MULTIPLYING, only_if=_site_at),
+        Finder(find, ("Mul", *DIVIDING), EXPONENTIAL | MULTIPLYING, only_if=_site_at),
         Finder(find, _AFTER_A_QUOTIENT, frozenset(DIVIDING), only_if=_site_at),
         carried(_source_at, find),
     )
