@@ -123,7 +123,8 @@ def _far_arm(choice: Value) -> Value | None:
 
 
 def gives_way_near_zero(value: Value) -> bool:
-    choices = [x for r in readers_of(value) for x in ((r.op == "Mul" and [*readers_of(r)]) or [r])]
+    readers = (each for each in readers_of(value) if each not in _fallbacks(value.graph))
+    choices = [x for r in readers for x in ((r.op == "Mul" and [*readers_of(r)]) or [r])]
     return bool(choices) and all(_far_arm(each) is value.same for each in choices)
 
 
@@ -183,10 +184,12 @@ def _is_corrected_difference(value: Value) -> bool:
     power = _offset(value, -1)
     if power is None:
         return False
+    steps = (x for other in _addends_beside(value) for x in _upstream(other, ("Mul",)))
     return gives_way_near_zero(value) or any(
         each.op == "Log" and power in _upstream(each.inputs[0], ("Clip", "Min", "Max", "Neg"))
-        for other in _addends_beside(value)
-        for each in _upstream(other, ("Mul", "Sub"))
+        for step in steps
+        if step.op == "Sub"
+        for each in step.inputs
     )
 
 

@@ -16,6 +16,7 @@ from onnx_stable._graph.shapes import shape_of
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.cancelling import divides, has_an_inner_pole
+from onnx_stable.rewriters.algebra.fractions import needs_the_models_bits
 from onnx_stable.rewriters.algebra.logarithms import added_to_one, rounds_near_one
 from onnx_stable.rewriters.algebra.reading import (
     LOGARITHMS,
@@ -115,11 +116,13 @@ def backed(
     is_magnified = is_logged and _is_magnified(root, term)
     is_rough = is_logged and rounds_near_one(term, is_magnified=is_magnified)
     has_poles = divides(term) and _divides_by_a_negative(root)
-    is_prudent = is_rough or has_poles or has_an_inner_pole(term)
+    keeps_bits = not is_logged and needs_the_models_bits(root, term)
+    is_prudent = is_rough or keeps_bits or has_poles or has_an_inner_pole(term)
     if is_in_doubt or (is_prudent and builder_of(root).has("Where")):
         if is_magnified and is_rough:
             result = where(abs(result) < half_its_digits(root, 1, result.dtype), math.nan, result)
-        return or_as_written(root, result, is_rough=is_rough)
+        size = 1.0 if is_rough else abs(result) if keeps_bits else None
+        return or_as_written(root, result, rounded_as=size)
     return result
 
 
@@ -177,14 +180,14 @@ def may_give_up(built: Value) -> bool:
     return builder_of(built).constant(math.nan, built.dtype) in planned
 
 
-def or_as_written(root: Value, result: Value, *, is_rough: bool = False) -> Value:
+def or_as_written(root: Value, result: Value, *, rounded_as: Value | float | None = None) -> Value:
     """Where the result is not finite, the model's own is as good, unless that is NaN.
 
-    If the result `is_rough` near 0, the model's own is also taken where the two agree that well.
+    The model's own is also taken within a few roundings of the size that it is `rounded_as`.
     """
     builder = builder_of(root)
     naive, is_kept = _as_written(root, result.dtype), abs(result) < largest(result.dtype)
-    if is_rough:
-        limit = _ROUNDINGS * (format_of(result.dtype) or SINGLE).roundoff
+    if rounded_as:
+        limit = rounded_as * (_ROUNDINGS * (format_of(result.dtype) or SINGLE).roundoff)
         is_kept &= builder.op("Not", abs(result - naive) < limit)
     return where(is_kept, result, unless_nan(naive, result))

@@ -43,7 +43,7 @@ from onnx_stable.rewriters.algebra.terms import (
 )
 from onnx_stable.rewriters.spellings import multiple
 
-_MOST_VISITED = 32
+_MOST_VISITED, _NEARBY = 32, 4
 KEEPING_ERROR = (SAME_SHAPE | BROADCASTING | REDUCING | MOVING) - COMPARING - {"Log"}
 _KEEPING_SMALL = SCALING | REDUCING | {"Max", "Min", "Pow"}
 EPSILON = 1e-3  # a floor or an addend below this still lets an error be magnified
@@ -105,6 +105,13 @@ def needs_its_digits_near_zero(value: Value) -> bool:
     ]
     readers = ((node, x) for x in found for node in x.readers)
     return any(magnifies(n, x) or _is_over_a_zero(n) or _is_lifted(n, x) for n, x in readers)
+
+
+def is_under_a_root(value: Value) -> bool:
+    """Or is a multiple of it? Then a rounding below 0 gives NaN, and one above it shows."""
+    readers = (x for each in results_of(value, SCALING, _NEARBY) for x in readers_of(each))
+    powers = (uniform(x.inputs[1]) if x.op == "Pow" else 0.5 * (x.op == "Sqrt") for x in readers)
+    return any(power is None or power % 1 for power in powers)
 
 
 def is_added_to_what_needs_digits(value: Value) -> bool:

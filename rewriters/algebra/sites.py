@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 from functools import partial
 
-from onnx_stable._build.builder import builder_of, without_subnormals
+from onnx_stable._build.builder import builder_of, clip, without_subnormals
 from onnx_stable._build.forms.elementwise import log1p_near_zero
 from onnx_stable._graph.memo import Unsupported, memoized
 from onnx_stable._graph.operators import EXPONENTIAL
@@ -16,6 +16,7 @@ from onnx_stable.rewriters.algebra.cancelling import (
     has_an_inner_pole,
     needs_exact_scales,
     raised_share,
+    share_of,
 )
 from onnx_stable.rewriters.algebra.doubts import (
     UNKNOWN_ERROR,
@@ -30,7 +31,9 @@ from onnx_stable.rewriters.algebra.fallbacks import (
     may_give_up,
     with_cancelled,
 )
-from onnx_stable.rewriters.algebra.logarithms import added_to_one
+from onnx_stable.rewriters.algebra.fractions import ceiling_of
+from onnx_stable.rewriters.algebra.identities import add, reduce
+from onnx_stable.rewriters.algebra.logarithms import added_to_one, odds_of_share
 from onnx_stable.rewriters.algebra.masking import Origin, cancels_a_shifted_mask, mask_in
 from onnx_stable.rewriters.algebra.reach import Reach, reach, safe_exponent
 from onnx_stable.rewriters.algebra.reading import (
@@ -44,11 +47,13 @@ from onnx_stable.rewriters.algebra.rounding import (
     divides_out_its_own_error,
     is_added_to_what_needs_digits,
     is_magnified,
+    is_under_a_root,
     needs_its_digits_near_zero,
 )
 from onnx_stable.rewriters.algebra.terms import (
     Group,
     Logistic,
+    Reduced,
     Softmax,
     Sum,
     Term,
@@ -56,7 +61,7 @@ from onnx_stable.rewriters.algebra.terms import (
     is_nonnegative,
     power_of_e,
 )
-from onnx_stable.rewriters.algebra.unmasking import unmasked
+from onnx_stable.rewriters.algebra.unmasking import below_peak, unmasked
 from onnx_stable.rewriters.rule import Fix
 
 # Nothing is huge without one of these, or without a division by something tiny.
@@ -72,9 +77,23 @@ PARTIAL = ", rearranged to keep its range; a partial cure, as"
 def _prepared(evaluator: Evaluator, root: Value, term: Term) -> Term:
     if divides_out_its_own_error(term):
         raise Unsupported(CANCELLING_ERRORS)
-    if not cancels_a_shifted_mask(term):
-        return filled(term, root)
-    apart = unmasked(evaluator, filled(term, root))
+    whole = filled(term, root)
+    return _with_exact_shifts(evaluator, whole) if cancels_a_shifted_mask(term) else whole
+
+
+def _with_exact_shifts(evaluator: Evaluator, term: Term) -> Term:
+    """A share stays one, as only then has its logarithm any digits near 0."""
+    if found := odds_of_share(term):
+        odds = _without_masks(evaluator, found[0])
+        return odds / add([Term(term.graph), odds]) * (term.coefficient / found[1])
+    if isinstance(total := share_of(term), Reduced):
+        part = below_peak(evaluator, total.inner.unit, total.axes)
+        return part / reduce(total.op, part, total.axes, total.keep) * term.coefficient
+    return _without_masks(evaluator, term)
+
+
+def _without_masks(evaluator: Evaluator, term: Term) -> Term:
+    apart = unmasked(evaluator, term)
     return apart.rest * power_of_e(apart.offset(evaluator))
 
 
@@ -96,11 +115,18 @@ def _evaluator(root: Value, term: Term, *, keeps_small: bool, falls_back: bool) 
     )
 
 
+def _doubt_at(root: Value, term: Term, is_logged: bool) -> str:
+    is_exposed = not is_logged and isinstance(term.sole, Sum) and is_under_a_root(root)
+    return doubt_in(term, is_logged or is_exposed)
+
+
 def stable_value(root: Value, term: Term, *, falls_back: bool = False) -> Value:
     """The term, computed safely in the root's shape. If it `falls_back`, NaN where in doubt."""
     evaluator = _evaluator(root, term, keeps_small=is_magnified(root), falls_back=falls_back)
-    is_in_doubt = falls_back and doubt_in(term, False)
+    is_in_doubt = falls_back and _doubt_at(root, term, False)
+    most = ceiling_of(term)
     result = evaluator.value(term := _prepared(evaluator, root, term))
+    result = clip(result, -most, most) if most else result
     if not is_in_doubt:
         return result
     return unless_moved(result, replace(evaluator, is_noisy=True).value(term), is_log=False)
@@ -143,7 +169,7 @@ def lost_mask(term: Term, built: Value) -> str:
 
 
 def _fix(root: Value, term: Term, *, is_logged: bool, sign: int = 1) -> Fix:
-    doubt = doubt_in(term, is_logged)
+    doubt = _doubt_at(root, term, is_logged)
 
     def build() -> Value:
         falls_back = bool(doubt) or _divides_by_what_cancels(term)

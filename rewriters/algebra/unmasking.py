@@ -36,6 +36,7 @@ from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra import terms
 from onnx_stable.rewriters.algebra.cancelling import with_its_part_whole
 from onnx_stable.rewriters.algebra.identities import as_power_of_cosh
+from onnx_stable.rewriters.algebra.limits import magnitude
 from onnx_stable.rewriters.algebra.masking import LEAST_MASK, Origin, mask_in, mask_of
 from onnx_stable.rewriters.algebra.moves import Across, move_of
 from onnx_stable.rewriters.algebra.reading import filled, log_argument
@@ -430,4 +431,7 @@ def _needs_digits_near_one(a: Term, b: Term) -> bool:
 def _of_rounded(evaluator: Evaluator, atom: Atom) -> Unmasked:
     whole = evaluator.scaled(atom.as_term())
     parts = _split(evaluator, whole.scale_or_zero(), is_rounded=True)
-    return parts._replace(rest=parts.rest * plain(whole.mantissa_or_one()))
+    mantissa = plain(whole.mantissa_or_one())
+    if terms.is_nonnegative(atom):  # which a named logarithm has to know
+        mantissa = magnitude(mantissa)
+    return parts._replace(rest=parts.rest * mantissa)

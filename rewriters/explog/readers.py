@@ -35,7 +35,7 @@ from onnx_stable.rewriters.explog.neighbours import (
 )
 from onnx_stable.rewriters.explog.ratios import value_site
 from onnx_stable.rewriters.explog.remainders import REMAINDERS
-from onnx_stable.rewriters.explog.zeros import has_a_common_zero
+from onnx_stable.rewriters.explog.zeros import excess_beside_its_logarithm, has_a_common_zero
 from onnx_stable.rewriters.rule import Example, Fix, Hold, Rule, finds
 from onnx_stable.rewriters.spellings import multiple
 
@@ -169,7 +169,7 @@ def _must_be_exact(p: Value) -> bool:
     "its error cancelled in the naive graph, as in p * relu(w / p), and beside a fix would not",
     fixes=Example("Sigmoid(x) * Relu(w / Sigmoid(x))", w=[1, 2], x=[-20, 3]),
     leaves="Sigmoid(x) * Relu(w * Sigmoid(x))",
-    finders=(*POWERS, *REMAINDERS),
+    finders=(excess_beside_its_logarithm, *POWERS, *REMAINDERS),
 )
 @finds(*_ORIGINS)
 def shared_probability(root: Value) -> Fix | None:

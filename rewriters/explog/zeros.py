@@ -9,10 +9,13 @@ import itertools
 from collections.abc import Iterator
 
 from onnx_stable._analysis.facts import facts
+from onnx_stable._analysis.safeguards import readers_of, results_of
+from onnx_stable._build.builder import builder_of
+from onnx_stable._build.forms.elementwise import expm1
 from onnx_stable._graph.constants import is_fixed, split_constant, uniform
 from onnx_stable._graph.dtypes import HALVES
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import REDUCING, SCALING
+from onnx_stable._graph.operators import ADDITIONS, REDUCING, SCALING
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.cancelling import may_lose_digits
@@ -20,16 +23,18 @@ from onnx_stable.rewriters.algebra.doubts import doubt_in
 from onnx_stable.rewriters.algebra.identities import summands
 from onnx_stable.rewriters.algebra.reading import follows_exponential, is_read_through, read
 from onnx_stable.rewriters.algebra.rounding import KEEPING_ERROR
-from onnx_stable.rewriters.algebra.sites import DIVIDING
-from onnx_stable.rewriters.algebra.terms import Logistic, Normal, Plain, Softmax, holds_a
+from onnx_stable.rewriters.algebra.sites import DIVIDING, log_fix
+from onnx_stable.rewriters.algebra.terms import Logistic, Normal, Plain, Softmax, Sum, holds_a
 from onnx_stable.rewriters.explog.ratios import value_site
+from onnx_stable.rewriters.rule import Fix, finds
 from onnx_stable.rewriters.spellings import multiple
 
 _PROBABILITIES = ("Erf", "LogSoftmax", "Sigmoid", "Softmax", "Tanh")
 _LOGS = ("Log", "LogSoftmax")
 _KEEPING_A_ZERO = SCALING | REDUCING | {*DIVIDING, "Sqrt"}
 _PASSING = KEEPING_ERROR | {"Log", "MatMul"}
-_MOST_VISITED = 24
+_JOINING = {*ADDITIONS, "Div", "Mul", "Neg"}
+_MOST_VISITED, _NEARBY = 24, 8
 _Factor = tuple[Value, bool]  # and whether it is above the line
 
 
@@ -112,3 +117,33 @@ def _logarithms_in(value: Value) -> list[Value]:
     parts = walk([value], lambda x: () if x.op in _LOGS else x.inputs, _MOST_VISITED)
     is_bare = any(x.op in _PROBABILITIES and x.op not in _LOGS for x in parts)
     return [] if is_bare else [x for x in parts if x.op in _LOGS]
+
+
+def _logarithm_beside(gap: Value) -> Value | None:
+    """log(r), if it is a site and is added to r - 1 or divided by it, and r - 1 has no identity."""
+    split = split_constant(gap)
+    if not split or not follows_exponential(r := split[1]) or not holds_a(read(gap), Sum):
+        return None
+    if split[0] != (1 if gap.op == "Sub" else -1) or not read(r).is_nonnegative:
+        return None
+    logs = [x for x in readers_of(r) if x.op == "Log" and builder_of(x).is_site(x)]
+    own = {*results_of(gap, _JOINING, _NEARBY)} if logs else set()
+    for logarithm in logs:
+        met = own.intersection(results_of(logarithm, _JOINING, _NEARBY))
+        if met and min(met, key=lambda x: x.serial).op != "Mul":
+            return logarithm
+    return None
+
+
+@finds("Add", "Sub", if_model_has=["Log"])
+def excess_beside_its_logarithm(root: Value) -> Fix | None:
+    """In r - 1 - log(r), the two have to share one rounding of r, or only that is left."""
+    if not (logarithm := _logarithm_beside(root)):
+        return None
+    is_reversed = root.op == "Sub" and is_fixed(root.inputs[0])
+
+    def build() -> Value:
+        excess = expm1(log_fix(logarithm, read(logarithm.inputs[0])).build())
+        return 0 - excess if is_reversed else excess
+
+    return Fix(build, is_read_through)

@@ -297,6 +297,9 @@ ONCE_FAILED = {
     "a sum with a root, which cannot cancel": 108235,
     "a logarithm beside a product less its mirror image": 106867,
     "a tiny exponent beside the two sigmoids of a slope": 109802,
+    "a share of a shifted exponential times a tail": 117337,
+    "a tail over itself plus a shifted exponential": 117603,
+    "a float16 inverse root of sigmoids": 117350,
 }
 
 

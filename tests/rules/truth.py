@@ -162,6 +162,7 @@ _ELEMENTWISE = {
     "Less": lambda a, b: np.asarray(a < b, bool),
     "Equal": lambda a, b: np.asarray(a == b, bool),
     "Sign": _each(mpmath.sign),
+    "Floor": _each(mpmath.floor),
     "Not": np.logical_not,
     "IsInf": lambda x: _each(mpmath.isinf)(x).astype(bool),
     "MatMul": lambda a, b: np.asarray(np.matmul(a, b) + ZERO, object),
