@@ -110,6 +110,8 @@ def _log_of_product(evaluator: Evaluator, term: Term) -> Value:
     if cancels_a_mask(term) and term.is_nonnegative:
         apart = unmasked(evaluator, term)
         return evaluator.log(apart.rest) + apart.offset(evaluator)
+    if isinstance(atom, Sum) and coefficient == 0.5 and _is_of_two_alike(atom):
+        return elementwise.log_mean_exp(*map(evaluator.log, atom.terms))
     # log(sum / n) near 0 would lose what log(sum) - log(n) rounds away.
     is_whole = coefficient == 1 or (coefficient > 0 and not isinstance(atom, Reduced))
     if atom and is_whole and (named := _log_of_atom(evaluator, atom)):
@@ -148,6 +150,13 @@ def _log_of_product(evaluator: Evaluator, term: Term) -> Value:
     result = scaled.logarithm(whole, signed=not rest.is_nonnegative, divided=divides(term)) + offset
     is_noise_at_one = parts.mantissa and _can_be_exactly_one(term)
     return scaled.without_rounding_of_one(result) if is_noise_at_one else result
+
+
+def _is_of_two_alike(total: Sum) -> bool:
+    """As the mixture of a Jensen-Shannon divergence is, which has to vanish where they agree."""
+    kinds = [[(type(atom), power) for atom, power in each.factors] for each in total.terms]
+    are_alike = len(kinds) == 2 and kinds[0] == kinds[1]
+    return are_alike and is_nonnegative(total) and not any(t.is_constant for t in total.terms)
 
 
 def _switches_in(term: Term) -> list[Plain]:

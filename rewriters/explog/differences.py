@@ -55,12 +55,12 @@ from onnx_stable.rewriters.algebra.rounding import (
 )
 from onnx_stable.rewriters.algebra.sites import lost_mask, stable_value
 from onnx_stable.rewriters.algebra.terms import (
-    Choice,
     Extreme,
     Softmax,
     is_carried,
     plain,
     power_of_e,
+    selects,
 )
 from onnx_stable.rewriters.algebra.unmasking import below_peak, unmasked_value
 from onnx_stable.rewriters.half.large_results import Source, carried
@@ -136,7 +136,7 @@ def _is_less_its_choice(root: Value) -> bool:
     """log(max(p, q)) - log(p), which the model has as exactly 0 where p is the larger."""
     given = [*filter(None, map(log_argument, root.inputs))] if root.op == "Sub" else []
     pairs = ((a.sole, b) for a, b in itertools.permutations(given, 2))
-    return any(isinstance(a, Choice | Extreme) and b in a.terms for a, b in pairs)
+    return any(a and (selects(a) or isinstance(a, Extreme)) and b in a.operands for a, b in pairs)
 
 
 def _can_lose_its_value(root: Value) -> bool:

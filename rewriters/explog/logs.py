@@ -362,7 +362,7 @@ RULES = (
         fixes=Example("Log(Exp(a) + Exp(b))", a=[100], b=[99]),
         leaves="Log(Exp(a - Max(a, b)) + Exp(b - Max(a, b)))",
         finders=_log_of(_is_a(terms.Sum)),
-        forms=("LogAddExp",),
+        forms=("LogAddExp", "LogMeanExp"),
     ),
     Rule(
         "log-cumsum-exp",

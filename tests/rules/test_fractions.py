@@ -122,3 +122,26 @@ def test_the_divergence_of_close_policies_keeps_its_digits(name, ratio, mode):
     (true,) = truth(model, feeds)
     for after in [run(model, feeds)[0], *outputs(model, feeds, mode)]:
         assert is_right(after, true, rtol=2e-3, atol=0).all()
+
+
+def jensen_shannon(log_ratio):
+    def distance(x, y):
+        p, q = softmax(x), softmax(y)
+        return op.Sqrt((p * log_ratio(p, (p + q) / 2) + q * log_ratio(q, (p + q) / 2)).sum())
+
+    return distance
+
+
+VANISHING = {
+    "a distance by quotients": jensen_shannon(lambda a, b: log(a / b)),
+    "a distance by differences": jensen_shannon(lambda a, b: log(a) - log(b)),
+    "a shifted softplus": lambda x, y: softplus(x - y) - float(np.log(2)),
+    "a soft maximum": lambda x, y: log((exp(x) + exp(y)) / 2) - x,
+}
+
+
+@pytest.mark.parametrize("name", VANISHING)
+def test_what_vanishes_for_equal_inputs_is_exactly_zero(name, mode):
+    x = logits(40)["x"]
+    for after in outputs(sketch(VANISHING[name], shape=("rows", 3)), {"x": x, "y": x}, mode):
+        assert not after.any()

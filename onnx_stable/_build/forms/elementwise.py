@@ -6,6 +6,7 @@ lack float64, so neither is used.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from onnx_stable._build.builder import (
@@ -59,9 +60,12 @@ def _one_plus(x: Value) -> Value:
 
 
 def _rational_log1p(e: Value) -> Value:
-    """A minimax fit within 2.1e-8 from 0 to 1. On a CPU, a Log alone takes as long as all of it."""
-    inner = (e + 5.10442963) - 1.53171286 / (e + 1.87189789)
-    return e / (1 + e * (0.251545499 + 1.06491041 / inner))
+    """A fit within 3e-8 from 0 to 1. On a CPU, a Log alone takes as long as all of it.
+
+    At 1 it gives the very log 2 that a model subtracts, as a shifted softplus does.
+    """
+    inner = (e + 5.1311326) - 1.55472863 / (e + 1.87817752)
+    return e / (1 + e * (0.251179665 + 1.07075369 / inner))
 
 
 def _log1p_of_fraction(e: Value) -> Value:
@@ -152,6 +156,13 @@ def _log_add_exp(a: Value, b: Value) -> Value:
 
 def log_add_exp(a: Value, b: Value) -> Value:
     return fused("LogAddExp", _log_add_exp, a, b)[0]
+
+
+def log_mean_exp(a: Value, b: Value) -> Value:
+    """log((exp(a) + exp(b)) / 2), which for equal terms is exactly a."""
+    gap = -abs(saturated(a) - b)
+    excess = softplus(gap) if has_fused_ops(a) else _log1p_of_fraction(exp(gap))
+    return labelled("LogMeanExp", maximum(a, b) + (excess - math.log(2)), a, b)
 
 
 def _twice_atanh(w: Value) -> Value:
