@@ -6,15 +6,21 @@ A new form rounds the two apart. One ULP too many then makes NaN of sqrt(1 - r) 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
-from onnx_stable._analysis.safeguards import readers_of, results_of
+from onnx_stable._analysis.safeguards import readers_of
 from onnx_stable._graph.constants import split_constant, uniform
 from onnx_stable._graph.dtypes import is_float
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import COMPARING, SCALING
 from onnx_stable._graph.values import Value
-from onnx_stable.rewriters.algebra.cancelling import divides_by_its_own_part, lines_up
-from onnx_stable.rewriters.algebra.rounding import is_under_a_root, needs_its_digits_near_zero
+from onnx_stable._graph.walks import walk
+from onnx_stable.rewriters.algebra.cancelling import divides, divides_by_its_own_part, lines_up
+from onnx_stable.rewriters.algebra.rounding import (
+    EPSILON,
+    is_under_a_root,
+    needs_its_digits_near_zero,
+)
 from onnx_stable.rewriters.algebra.terms import (
     Atom,
     Cumulative,
@@ -29,6 +35,7 @@ from onnx_stable.rewriters.algebra.terms import (
 )
 
 _WITH_AN_EDGE = ("Acos", "Acosh", "Asin", "Atanh", "Ceil", "Floor")
+_KEEPING_AN_END = SCALING | {"Pow", "Sqrt"}
 _NEARBY = 12
 
 
@@ -56,14 +63,24 @@ def ceiling_of(term: Term) -> float | None:
 
 
 def _is_read_at_one(value: Value) -> bool:
+    def results(each: Value) -> Iterator[Value]:
+        read = (x.same for node in each.readers for x in node.outputs[:1])
+        return (x for x in read if x.op in _KEEPING_AN_END or _is_shifted(x))
+
     def has_an_edge(reader: Value) -> bool:
-        if reader.op in ("Add", "Sub") and split_constant(reader):
+        if _is_shifted(reader):
             return is_under_a_root(reader) or needs_its_digits_near_zero(reader)
         is_tested = reader.op in COMPARING and any(abs(uniform(x) or 0) == 1 for x in reader.inputs)
         return is_tested or reader.op in _WITH_AN_EDGE
 
-    multiples = results_of(value, SCALING | {"Pow"}, _NEARBY)
-    return any(not is_float(x) or any(map(has_an_edge, readers_of(x))) for x in multiples)
+    found = walk([value.same], results, _NEARBY)
+    return any(not is_float(x) or any(map(has_an_edge, readers_of(x))) for x in found)
+
+
+def _is_shifted(value: Value) -> bool:
+    """An epsilon moves nothing to an edge."""
+    split = split_constant(value) if value.op in ("Add", "Sub") else None
+    return split is not None and abs(split[0]) > EPSILON
 
 
 @memoized
@@ -75,8 +92,9 @@ def _holds_a_winner(term: Term) -> bool:
 
 
 def needs_the_models_bits(root: Value, term: Term) -> bool:
-    """As p / max(p) does to be 1 for the winner, and any such quotient if an ULP can decide."""
-    if term.is_simple or not divides_by_its_own_part(term):
+    """As p / max(p) does to be 1 for the winner, and any quotient if an ULP can decide."""
+    if not divides(term):
         return False
     is_clamped = holds_a(term, Extreme) and ceiling_of(term) is not None
-    return is_clamped or _holds_a_winner(term) or _is_read_at_one(root)
+    is_of_a_winner = _holds_a_winner(term) and divides_by_its_own_part(term)
+    return is_clamped or is_of_a_winner or _is_read_at_one(root)

@@ -109,7 +109,9 @@ def _log_of_product(evaluator: Evaluator, term: Term) -> Value:
         return gaussian.log1p_erf(evaluator.exponent(atom.growth), far)
     if cancels_a_mask(term) and term.is_nonnegative:
         apart = unmasked(evaluator, term)
-        return evaluator.log(apart.rest) + apart.offset(evaluator)
+        result = evaluator.log(apart.rest) + apart.offset(evaluator)
+        is_of_a_winner = any(selects(x) for x, _ in term.factors) and _can_be_exactly_one(term)
+        return scaled.without_rounding_of_one(result) if is_of_a_winner else result
     if isinstance(atom, Sum) and coefficient == 0.5 and _is_of_two_alike(atom):
         return elementwise.log_mean_exp(*map(evaluator.log, atom.terms))
     # log(sum / n) near 0 would lose what log(sum) - log(n) rounds away.

@@ -211,5 +211,5 @@ def inexact_sources(opaque: Value, through: Set[str] = KEEPING_ERROR) -> Iterato
 @memoized
 def hides_an_overflow(opaque: Value) -> bool:
     """As relu(w + exp(x)) does. A division or a minimum would make a number of its infinity."""
-    sizes = (reach(read(each)).large for each in _sources(opaque, KEEPING_ERROR))
+    sizes = (reach(read(each)).large for each in _sources(opaque, KEEPING_ERROR | {"Log"}))
     return Degree.BADLY in sizes and facts(opaque).size >= largest(opaque.dtype)

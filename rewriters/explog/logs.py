@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from onnx_stable._analysis.idioms import as_log_of_increment, without_casts
-from onnx_stable._analysis.safeguards import is_safeguarded
+from onnx_stable._analysis.safeguards import is_safeguarded, readers_of
 from onnx_stable._build.builder import builder_of
 from onnx_stable._graph import dims
 from onnx_stable._graph.constants import uniform
@@ -80,7 +80,15 @@ def _log_of_exponentials(root: Value) -> _Site | None:
         return None
     is_near_one = isinstance(term.sole, terms.Logistic)  # in range, but its digits are lost
     site = _Site(root, term)
-    return site if (is_near_one or reach_at(root, term).worst) and not _only_cancels(site) else None
+    is_open = is_near_one or reach_at(root, term).worst or _is_of_a_winner(root)
+    return site if is_open and not _only_cancels(site) else None
+
+
+def _is_of_a_winner(root: Value) -> bool:
+    """log(max(p)) is in range, but has to be one of the elements of a mended log(p)."""
+    peak = without_casts(root.inputs[0])
+    others = readers_of(peak.inputs[0]) if peak.op == "ReduceMax" else ()
+    return any(each.op == "Log" and _site_at(each) for each in others)
 
 
 def _only_cancels(site: _Site) -> bool:

@@ -76,6 +76,8 @@ def test_nor_does_a_tanh_by_hand():
 AT_THE_EDGE = {
     "a power of the rest of a distribution": lambda p, q: (1 - running(p) / p.sum()) ** 1.5,
     "an angle": lambda p, q: op.Acos(p / op.Sqrt((p * p).sum())),
+    "the angle of a running share": lambda p, q: op.Acos(2 * running(p) / p.sum() - 1),
+    "a winner by its logarithm": lambda p, q: op.Acos(exp(log(softmax(p)) - log(softmax(p).max()))),
     "the deviation of a share": lambda p, q: op.Sqrt((r := p / running(p)) - r * r),
     "a level of 255": lambda p, q: op.Floor(running(p) / p.sum() * 255),
     "the root of a loss": lambda p, q: op.Sqrt(-log(op.Min(softmax(p), softmax(q)) / softmax(p))),

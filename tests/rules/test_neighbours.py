@@ -322,6 +322,7 @@ OVERFLOWING = {
     "under a minimum": lambda x, y, w: log(op.Min(w + exp(x), exp(y))),
     "in a share": lambda x, y, w: exp(y) / (op.Relu(w + exp(x)) + exp(y)),
     "below the line in a sum": lambda x, y, w: log((exp(y) / op.Max(w + exp(x), 1)).sum()),
+    "under a logarithm": lambda x, y, w: exp(y) / (log(op.Relu(w + exp(x)) + 2) + exp(y)),
     "in a clamped product": lambda x, y, w: exp(y) / (op.Max(w * exp(x), 0.1) + exp(y)),
 }
 
@@ -335,3 +336,9 @@ def test_an_overflow_behind_a_clamp_gives_no_number(name, mode):
     for (after,) in runs_of(rewritten(model, mode), feeds, mode):
         assert is_right(after, true)[1].all()
         assert not np.isfinite(before[0, 0]) and not np.isfinite(after[0, 0])
+
+
+def test_an_elu_that_has_lost_its_tail_gives_no_number(mode):
+    model = sketch(lambda x, y: log(op.Elu(x) + 1 + exp(y)), shape=ROW)
+    feeds = {"x": row(-120, 1, -3), "y": row(-120, 200, 100)}
+    assert_right_or_as_it_was(model, feeds, mode, np.array([[False, True, True]]))
