@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from onnx_stable._build.builder import where
 from onnx_stable._build.forms.scaled import add_all
 from onnx_stable.rewriters.algebra.identities import add, complement
+from onnx_stable.rewriters.algebra.reading import LOGARITHMS
 from onnx_stable.rewriters.algebra.terms import Choice, Hyperbolic, Logistic, Plain, Term, plain
 
 if TYPE_CHECKING:
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 def _as_shortfall(term: Term) -> tuple[float, Term] | None:
     """c and r, if the term is c * (1 - r) for an r that has all its digits."""
     match term:
+        case Term(factors=()) if any(x.op in LOGARITHMS for x, _ in term.exponent):
+            return None  # near 0, the logarithm of a sum is right only to a rounding of 1
         case Term(factors=()):
             return term.coefficient, add([Term(term.graph), -term.unit])
         case Term(factors=((Logistic(a), 1), (Logistic(b), 1)), exponent=()) if b == a**-1:

@@ -84,8 +84,8 @@ def _prepared(evaluator: Evaluator, root: Value, term: Term) -> Term:
 def _with_exact_shifts(evaluator: Evaluator, term: Term) -> Term:
     """A share stays one, as only then has its logarithm any digits near 0."""
     if found := odds_of_share(term):
-        odds = _without_masks(evaluator, found[0])
-        return odds / add([Term(term.graph), odds]) * (term.coefficient / found[1])
+        against = _without_masks(evaluator, found[0]) ** -1
+        return add([Term(term.graph), against]) ** -1 * (term.coefficient / found[1])
     if isinstance(total := share_of(term), Reduced):
         part = below_peak(evaluator, total.inner.unit, total.axes)
         return part / reduce(total.op, part, total.axes, total.keep) * term.coefficient

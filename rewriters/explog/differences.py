@@ -55,8 +55,12 @@ from onnx_stable.rewriters.algebra.rounding import (
 )
 from onnx_stable.rewriters.algebra.sites import lost_mask, stable_value
 from onnx_stable.rewriters.algebra.terms import (
+    Atom,
+    Cumulative,
     Extreme,
+    Reduced,
     Softmax,
+    Term,
     is_carried,
     plain,
     power_of_e,
@@ -132,11 +136,16 @@ def _is_divergence(root: Value) -> bool:
     return root.scope is not None and root not in root.scope.outputs and all(products)
 
 
-def _is_less_its_choice(root: Value) -> bool:
-    """log(max(p, q)) - log(p), which the model has as exactly 0 where p is the larger."""
+def _can_equal(whole: Atom, part: Term) -> bool:
+    """As max(p, q) does p, and a sum its last prefix sum."""
+    if isinstance(whole, Reduced) and isinstance(part.sole, Cumulative):
+        return whole.operands == part.sole.operands
+    return (selects(whole) or isinstance(whole, Extreme)) and part in whole.operands
+
+
+def _is_exactly_zero_somewhere(root: Value) -> bool:
     given = [*filter(None, map(log_argument, root.inputs))] if root.op == "Sub" else []
-    pairs = ((a.sole, b) for a, b in itertools.permutations(given, 2))
-    return any(a and (selects(a) or isinstance(a, Extreme)) and b in a.operands for a, b in pairs)
+    return any(a.sole and _can_equal(a.sole, b) for a, b in itertools.permutations(given, 2))
 
 
 def _can_lose_its_value(root: Value) -> bool:
@@ -163,7 +172,7 @@ def without_rounded_masks(root: Value) -> Fix:
         evaluator = evaluator_for(root, power)
         if x is root:
             result = unmasked_value(evaluator, root)
-            result = without_rounding_of_one(result) if _is_less_its_choice(root) else result
+            result = without_rounding_of_one(result) if _is_exactly_zero_somewhere(root) else result
         else:
             logits = evaluator.exponent(below_peak(evaluator, power, softmax_axes(root)))
             result = evaluator.builder.repeat(root, [logits])

@@ -147,3 +147,13 @@ def test_what_vanishes_for_equal_inputs_is_exactly_zero(name, mode):
     x = logits(40)["x"]
     for after in outputs(sketch(VANISHING[name], shape=("rows", 3)), {"x": x, "y": x}, mode):
         assert not after.any()
+
+
+@pytest.mark.parametrize("source", [exp, sigmoid, softplus])
+def test_the_log_survival_after_the_last_bin_stays_infinite(source, mode):
+    def survival(x, y):
+        return log(1 - exp(log(running(p := source(x))) - log(p.sum())))
+
+    feeds = {name: x.clip(-3, 3) for name, x in logits(40).items()}
+    for after in outputs(sketch(survival, shape=("rows", 3)), feeds, mode):
+        assert (after[:, -1] == -np.inf).all() and np.isfinite(after[:, :-1]).all()

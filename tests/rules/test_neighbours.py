@@ -342,3 +342,10 @@ def test_an_elu_that_has_lost_its_tail_gives_no_number(mode):
     model = sketch(lambda x, y: log(op.Elu(x) + 1 + exp(y)), shape=ROW)
     feeds = {"x": row(-120, 1, -3), "y": row(-120, 200, 100)}
     assert_right_or_as_it_was(model, feeds, mode, np.array([[False, True, True]]))
+
+
+def test_a_sum_that_comes_back_from_its_logarithm_gives_no_number_for_a_lost_rest(mode):
+    model = sketch(lambda x: log(exp(log(sigmoid(x).sum())) - sigmoid(x)), shape=ROW)
+    feeds = {"x": row(147.9, -115.4, -52.7)}
+    for (after,) in runs_of(rewritten(model, mode), feeds, mode):
+        assert after[0, 0] == -np.inf or abs(after[0, 0] + 52.7) < 1e-3
