@@ -5,7 +5,6 @@ A new form rounds the two apart. One ULP too many then makes NaN of sqrt(1 - r) 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 from onnx_stable._analysis.safeguards import readers_of
@@ -18,6 +17,7 @@ from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.cancelling import divides, divides_by_its_own_part, lines_up
 from onnx_stable.rewriters.algebra.rounding import (
     EPSILON,
+    can_vanish,
     is_under_a_root,
     needs_its_digits_near_zero,
 )
@@ -51,14 +51,17 @@ def _bounds_its_operands(atom: Atom, power: float) -> bool:
 
 
 def ceiling_of(term: Term) -> float | None:
-    """The largest size of a multiple of such a quotient."""
+    """The largest size of a multiple of such a quotient, if even float16 could hold that bound."""
     if isinstance(term.sole, Hyperbolic):  # onnxruntime's Tanh passes 1 by an ULP near 8
         return abs(term.coefficient)
     for atom, power in term.factors:
         if _bounds_its_operands(atom, power) and is_nonnegative(atom):
             part = term.unit.without(atom) ** -power
-            for each in (x for x in atom.operands if x.coefficient and x.unit == part):
-                return abs(term.coefficient) * math.pow(each.coefficient, power)
+            for weight in (
+                x.coefficient for x in atom.operands if x.coefficient and x.unit == part
+            ):
+                most = abs(term.coefficient) * (weight if power > 0 else 1 / weight)
+                return most if EPSILON < most < 1 / EPSILON else None
     return None
 
 
@@ -69,7 +72,8 @@ def _is_read_at_one(value: Value) -> bool:
 
     def has_an_edge(reader: Value) -> bool:
         if _is_shifted(reader):
-            return is_under_a_root(reader) or needs_its_digits_near_zero(reader)
+            is_exposed = is_under_a_root(reader) or needs_its_digits_near_zero(reader)
+            return is_exposed and can_vanish(reader)
         is_tested = reader.op in COMPARING and any(abs(uniform(x) or 0) == 1 for x in reader.inputs)
         return is_tested or reader.op in _WITH_AN_EDGE
 

@@ -88,7 +88,8 @@ def _with_exact_shifts(evaluator: Evaluator, term: Term) -> Term:
         return add([Term(term.graph), against]) ** -1 * (term.coefficient / found[1])
     if isinstance(total := share_of(term), Reduced):
         part = below_peak(evaluator, total.inner.unit, total.axes)
-        return part / reduce(total.op, part, total.axes, total.keep) * term.coefficient
+        whole = reduce(total.op, part, total.axes, total.keep) * total.inner.coefficient
+        return part / whole * term.coefficient
     return _without_masks(evaluator, term)
 
 
