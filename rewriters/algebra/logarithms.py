@@ -110,7 +110,8 @@ def _log_of_product(evaluator: Evaluator, term: Term) -> Value:
     if cancels_a_mask(term) and term.is_nonnegative:
         apart = unmasked(evaluator, term)
         result = evaluator.log(apart.rest) + apart.offset(evaluator)
-        is_of_a_winner = any(selects(x) for x, _ in term.factors) and _can_be_exactly_one(term)
+        chooses = any(selects(x) or isinstance(x, Extreme) for x, _ in term.factors)
+        is_of_a_winner = chooses and _can_be_exactly_one(term)
         return scaled.without_rounding_of_one(result) if is_of_a_winner else result
     if isinstance(atom, Sum) and coefficient == 0.5 and _is_of_two_alike(atom):
         return elementwise.log_mean_exp(*map(evaluator.log, atom.terms))
@@ -195,7 +196,7 @@ def rounds_near_one(term: Term, *, is_magnified: bool = False) -> bool:
     extremes = (each for atom in atoms if isinstance(atom, Extreme) for each in atom.terms)
     is_long = bool(totals) and count >= (2 if is_nested else 3)
     is_long |= any(map(_has_a_nested_total, extremes))
-    if not (is_long or (is_magnified and (_adds_up_to_one(term) or _can_be_exactly_one(term)))):
+    if not (is_long or (is_magnified and _adds_up_to_one(term))):
         return False
     is_share = raised_share(term) and not (is_magnified and cancels_a_mask(term))
     return not (odds_of_share(term) or _excess_over_one(term) or is_share)

@@ -301,6 +301,7 @@ ONCE_FAILED = {
     "a share of a shifted exponential times a tail": 117337,
     "a tail over itself plus a shifted exponential": 117603,
     "a float16 inverse root of sigmoids": 117350,
+    "a logarithm of exactly 0 that a huge factor reads": 120578,
 }
 
 
