@@ -57,9 +57,8 @@ def ceiling_of(term: Term) -> float | None:
     for atom, power in term.factors:
         if _bounds_its_operands(atom, power) and is_nonnegative(atom):
             part = term.unit.without(atom) ** -power
-            for weight in (
-                x.coefficient for x in atom.operands if x.coefficient and x.unit == part
-            ):
+            weights = (each.coefficient for each in atom.operands if each.unit == part)
+            if weight := next(filter(None, weights), None):
                 most = abs(term.coefficient) * (weight if power > 0 else 1 / weight)
                 return most if EPSILON < most < 1 / EPSILON else None
     return None

@@ -67,6 +67,7 @@ from onnx_stable.rewriters.algebra.terms import (
     SoftmaxRest,
     Sum,
     Term,
+    chooses,
     holds_a,
     is_nonnegative,
     selects,
@@ -110,8 +111,7 @@ def _log_of_product(evaluator: Evaluator, term: Term) -> Value:
     if cancels_a_mask(term) and term.is_nonnegative:
         apart = unmasked(evaluator, term)
         result = evaluator.log(apart.rest) + apart.offset(evaluator)
-        chooses = any(selects(x) or isinstance(x, Extreme) for x, _ in term.factors)
-        is_of_a_winner = chooses and _can_be_exactly_one(term)
+        is_of_a_winner = any(chooses(x) for x, _ in term.factors) and _can_be_exactly_one(term)
         return scaled.without_rounding_of_one(result) if is_of_a_winner else result
     if isinstance(atom, Sum) and coefficient == 0.5 and _is_of_two_alike(atom):
         return elementwise.log_mean_exp(*map(evaluator.log, atom.terms))

@@ -38,7 +38,7 @@ def _tested(decision: Value) -> list[Value]:
 
 
 def rectified(value: Value, read: _Read) -> Term | None:
-    """For a Where or a Mul: d, if it switches a multiple of d by the sign of d."""
+    """For a choice or a product: d, if it switches a multiple of d by the sign of d."""
     is_choice = value.op == "Where"
     for switch in value.inputs[:1] if is_choice else value.inputs:
         arms = [x for x in value.inputs if x is not switch]

@@ -405,6 +405,11 @@ def selects(atom: Atom) -> bool:
     return is_extreme or isinstance(atom, Choice | Moved)
 
 
+def chooses(atom: Atom) -> bool:
+    """The same, or is it the larger or the lesser of its terms?"""
+    return selects(atom) or isinstance(atom, Extreme)
+
+
 def plain(value: Value) -> Term:
     return Plain.term(value.graph, value)
 

@@ -81,6 +81,7 @@ def _selects_a_constant(decision: Value) -> bool:
     return any(uniform(arm) is not None for each in choices for arm in each.inputs[1:])
 
 
+@memoized
 def _rectifies(decision: Value) -> bool:
     """What it lets through is computed anew, so its sign has to be too, however small it is."""
     near = results_of(decision, CASTING | {"Mul", "Not", "Sub", "Where"}, _NEARBY)

@@ -57,14 +57,13 @@ from onnx_stable.rewriters.algebra.sites import lost_mask, stable_value
 from onnx_stable.rewriters.algebra.terms import (
     Atom,
     Cumulative,
-    Extreme,
     Reduced,
     Softmax,
     Term,
+    chooses,
     is_carried,
     plain,
     power_of_e,
-    selects,
 )
 from onnx_stable.rewriters.algebra.unmasking import below_peak, unmasked_value
 from onnx_stable.rewriters.half.large_results import Source, carried
@@ -140,7 +139,7 @@ def _can_equal(whole: Atom, part: Term) -> bool:
     """As max(p, q) does p, and a sum its last prefix sum."""
     if isinstance(whole, Reduced) and isinstance(part.sole, Cumulative):
         return whole.operands == part.sole.operands
-    return (selects(whole) or isinstance(whole, Extreme)) and part in whole.operands
+    return chooses(whole) and part in whole.operands
 
 
 def _is_exactly_zero_somewhere(root: Value) -> bool:

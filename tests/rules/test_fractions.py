@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from harness import is_right, rewritten, run, runs_of
-from sketch import F32, exp, log, normalised, op, sigmoid, sketch, softmax, softplus
+from sketch import F32, exp, log, normalised, op, op_types, sigmoid, sketch, softmax, softplus
 from truth import truth
 
 PARTS = {
@@ -96,7 +96,7 @@ def test_what_reads_it_at_one_stays_right(name, mode):
 
 def test_a_share_that_nothing_reads_at_one_keeps_no_naive_nodes():
     result = rewritten(model_of(lambda p, q: p / (p + q), "sigmoids"))
-    assert "Sigmoid" not in {node.op_type for node in result.model.graph.node}
+    assert "Sigmoid" not in op_types(result.model)
 
 
 RATIOS = {

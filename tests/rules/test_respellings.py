@@ -3,7 +3,7 @@
 import pytest
 from harness import assert_all_right, assert_fixed, extreme_rows, is_right, rewritten, run
 from respelling import SPELLINGS, respelled
-from sketch import F32, exp, log, op, op_types, row, sigmoid, sketch, softmax
+from sketch import F32, exp, log, op, row, sigmoid, sketch, softmax
 from truth import truth
 
 HAZARDS = {
@@ -18,11 +18,10 @@ HAZARDS = {
 
 @pytest.mark.parametrize("name", HAZARDS)
 def test_each_spelling_is_cured(name):
-    model, feeds = sketch(HAZARDS[name]), {"x": extreme_rows(F32, masked=False)[:7]}
+    model, feeds = sketch(HAZARDS[name]), {"x": extreme_rows(F32, masked=False)}
     expected = truth(model, feeds)
     assert not is_right(run(model, feeds)[0], expected[0]).all()
-    others = (respelled(model, spelling) for spelling in SPELLINGS)
-    for other in (each for each in others if op_types(each) != op_types(model)):
+    for other in (respelled(model, spelling) for spelling in SPELLINGS):
         assert_all_right(run(rewritten(other).model, feeds), expected, feeds)
 
 
