@@ -319,6 +319,8 @@ def _log_of_atom(evaluator: Evaluator, atom: Atom | None) -> Value | None:
             ):
                 return None
             return products.log_matmul_exp(log_of(left), log_of(right))
+        case Moved(move, (term,)) if move.depends_on_order:
+            return move.apply([reductions.rankable(log_of(term))]) * 2
         case Moved(move, terms):
             return move.apply([log_of(term) for term in terms])
         case Choice(condition, (a, b)):
@@ -356,7 +358,7 @@ def _log_of_mixture(evaluator: Evaluator, total: Sum) -> Value | None:
 
 
 def _log_of_reduction(evaluator: Evaluator, atom: Reduced) -> Value | None:
-    builder, inner, axes, keep = builder_of(atom), atom.inner, atom.axes, atom.keep
+    inner, axes, keep = atom.inner, atom.axes, atom.keep
     if not inner.is_nonnegative:
         if not (weighted := _weighted_sum(evaluator, atom)):
             return None
@@ -369,7 +371,7 @@ def _log_of_reduction(evaluator: Evaluator, atom: Reduced) -> Value | None:
         return reductions.log_sum_exp(evaluator.log(inner), axes, keep)
     if atom.op == "ReduceProd":
         return exponents.sum_along(evaluator.log(inner), axes, keep, is_vast=is_vast(inner))
-    result = builder.reduce(atom.op, evaluator.log(inner), axes, keep, as_written=True)
+    result = reductions.extreme_along(atom.op, evaluator.log(inner), axes, keep)
     return evaluator.unless_skipped(result, atom, evaluator.log(inner))
 
 

@@ -16,6 +16,7 @@ from onnx_stable._analysis.idioms import without_casts
 from onnx_stable._analysis.safeguards import results_of
 from onnx_stable._build.builder import builder_of, where
 from onnx_stable._build.forms import scaled
+from onnx_stable._build.forms.reductions import rankable
 from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.formats import SINGLE, format_of, largest, smallest_normal
@@ -181,12 +182,12 @@ def _order(x: Value, axes: Axes) -> Value:
     builder, term = builder_of(x), whole(x).unit
     evaluator, sign = evaluator_for(x, term), math.copysign(1, read(x).coefficient)
     if isinstance(term.sole, Logistic):
-        return evaluator.exponent(term.sole.odds) * sign
+        return rankable(evaluator.exponent(term.sole.odds) * sign)
     if isinstance(term.sole, Softmax) and term.sole.axes == axes:
-        return evaluator.logits(term.sole) * sign
+        return rankable(evaluator.logits(term.sole) * sign)
     term = below_peak(evaluator, term, axes) if _loses_beside_a_mask(term) else term
     if not term.factors:
-        return evaluator.log(term) * sign
+        return rankable(evaluator.log(term) * sign)
 
     def in_row(holds: Value) -> Value:
         return builder.reduce("ReduceSum", builder.cast(holds, evaluator.dtype), axes) > 0
@@ -201,7 +202,7 @@ def _order(x: Value, axes: Axes) -> Value:
     if not term.is_nonnegative:
         is_negative = builder.spread(parts.mantissa_or_one(), x) < 0
         is_overruled &= builder.op("Not", in_row(is_negative))
-    return where(is_overruled, level * sign, own)
+    return where(is_overruled, rankable(level * sign), own)
 
 
 def _ranked(decision: Value) -> Value:

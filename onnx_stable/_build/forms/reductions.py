@@ -34,6 +34,23 @@ def _peak(x: Value, axes: Axes) -> Value:
     return scaled.shift_for(peak, 0) if isinstance(axes.given, Value) else saturated(peak)
 
 
+def rankable(x: Value) -> Value:
+    """Half of x, in the same order and never infinite. Doubling restores it, infinities too.
+
+    CUDA's TopK, ArgMax and ArgMin give an infinity an index outside the tensor.
+    """
+    limit = 0.75 * largest(x.dtype)
+    return clip(x * 0.5, -limit, limit)
+
+
+def extreme_along(op: str, x: Value, axes: Axes, keep: bool | Reference) -> Value:
+    """ReduceMax or ReduceMin, of halves: CUDA's maximum of -inf is the lowest finite number."""
+    builder = builder_of(x)
+    if op == "ReduceMin":
+        return builder.reduce(op, x, axes, keep)
+    return builder.reduce(op, x * 0.5, axes, keep, as_written=True) * 2
+
+
 def below_maximum(x: Value, axes: Axes) -> Value:
     return x - _peak(x, axes)
 
@@ -49,7 +66,8 @@ def log_softmax(x: Value, axes: Axes, *, by_hand: bool) -> Value:
     builder = builder_of(x)
     is_only_way = axes.onward_from is not None or (builder.opset < 8 and x.dtype == FLOAT64)
     if is_only_way and not by_hand and (result := builder.normalize("LogSoftmax", x, axes)):
-        return labelled("LogSoftmax", result, x)
+        # CUDA's rounds the maximum plus the logarithm of the sum. A second one takes that out.
+        return labelled("LogSoftmax", builder.repeat(result, [result]), x)
     return fused("LogSoftmax", _log_softmax, x, axes=axes)[0]
 
 
@@ -66,6 +84,8 @@ def log_of_shares(terms: Scaled, axes: Axes) -> Value:
 
 def softmax(x: Value, axes: Axes, *, by_hand: bool) -> Value:
     builder = builder_of(x)
+    if by_hand and x.dtype == FLOAT64 and axes.onward_from is None:
+        return gradual_softmax(x, axes)  # CUDA's operator takes its exponentials in float32
     # Beside a +inf, a hand-written softmax is rightly 0, where the operator gives NaN.
     finite = minimum(x, largest(x.dtype)) if by_hand else x
     result = builder.normalize("Softmax", finite, axes)
