@@ -16,7 +16,7 @@ from onnx_stable._build.builder import Builder
 from onnx_stable._build.edit import Editor
 from onnx_stable._build.inlining import Inliner
 from onnx_stable._engine.choice import EVERY_SITE, Choice, Place, Refusal
-from onnx_stable._engine.fusions import may_hold_a_norm, plan_barriers
+from onnx_stable._engine.fusions import biased_logits, may_hold_a_norm, plan_barriers
 from onnx_stable._engine.plan import Plan
 from onnx_stable._engine.tiles import plan_tiles
 from onnx_stable._graph.graph import Graph
@@ -135,12 +135,15 @@ class _Attempt:
             return None if is_inside_new_form else choice.refusal_of(place)
 
         most, has_norms = 0, False
+        biased: set[str] = set()
         for round_number in itertools.count():
             graph, builder = self._read(target)
             plan = Plan(graph, rules, refusal_of, self._inliner.function_of)
             self._own_names = self._own_names or graph.names
             self._has_bodies |= len(graph.scopes) > 1 or builder.has_branched
             has_norms |= may_hold_a_norm(graph)
+            if round_number == 0 and plan.sites:
+                biased = {each.name for each in biased_logits(graph)}
             # Forms that each hold several new sites would fill the memory before the last round.
             is_breeding = round_number > 1 and len(plan.sites) > _MOST_GROWTH * most
             most = max(most, len(plan.sites))
@@ -158,11 +161,17 @@ class _Attempt:
                 break
         if target.custom and self._sites:
             self._tile(rules, target)
-        if has_norms and self._sites:
+        if self._sites and (has_norms or self._holds_a_softmax()):
             graph, _ = self._read(target)
-            if (barriers := plan_barriers(graph)).replacements:
+            if (barriers := plan_barriers(graph, biased, has_norms=has_norms)).replacements:
                 Editor(graph, barriers).apply()
         return set()
+
+    def _holds_a_softmax(self) -> bool:
+        nodes = self._edited.graph.node
+        return any(
+            x.op_type == "Softmax" for x in (all_nodes(nodes) if self._has_bodies else nodes)
+        )
 
     def _read(self, target: Target) -> tuple[Graph, Builder]:
         graph = Graph(self._edited, self._read_tensor)

@@ -1,20 +1,27 @@
-"""Stops onnxruntime from fusing a rewritten model into one that it does not load.
+"""Stops onnxruntime from fusing a rewritten model into one that it does not load or run.
 
 It makes one LayerNormalization, which has one type, of a spelled-out norm and the Casts around it.
 A site beside the norm may have added, removed or shared the Cast on which that relied.
+
+On CUDA it makes a BiasSoftmax of an Add and a Softmax, and an empty tensor then kills the process.
 """
 
 from __future__ import annotations
 
+from collections.abc import Container, Iterator
+
+from onnx_stable._analysis.facts import length_along
 from onnx_stable._analysis.idioms import without_casts
 from onnx_stable._analysis.safeguards import readers_of
 from onnx_stable._build.builder import builder_of
 from onnx_stable._build.edit import Edit, Replacement
+from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import HALVES
 from onnx_stable._graph.graph import Graph
 from onnx_stable._graph.operators import CASTING
 from onnx_stable._graph.protos import made_by
-from onnx_stable._graph.values import Value
+from onnx_stable._graph.shapes import shape_of
+from onnx_stable._graph.values import Node, Value
 
 _FIRST_OPSET = 17
 _READERS_IN_A_NORM = 2  # the mean, and the subtraction of it
@@ -48,13 +55,42 @@ def _fused_types(x: Value) -> set[int]:
     return {x.dtype, source.dtype} if is_shared else {source.dtype}
 
 
-def plan_barriers(graph: Graph) -> Edit:
-    """A copy between each such norm and its weight."""
-    nodes = [node for scope in graph.scopes for node in scope.nodes]
-    edit = Edit(live={*nodes})
-    for value in (each for node in nodes if node.op == "Mul" for each in node.operands):
-        x = _standardised(value.same)
-        if x and value.node and _fused_types(x) != {value.dtype}:
+def _nodes(graph: Graph, op: str) -> Iterator[Node]:
+    scopes = graph.scopes if op in graph.operators else ()
+    return (node for scope in scopes for node in scope.nodes if node.op == op)
+
+
+def _mistyped_norms(graph: Graph) -> Iterator[Value]:
+    for value in (each for node in _nodes(graph, "Mul") for each in node.operands):
+        if (x := _standardised(value.same)) and _fused_types(x) != {value.dtype}:
+            yield value
+
+
+def _ends_in_an_add(value: Value) -> bool:
+    """A function is inlined first, and its idle Casts are dropped."""
+    function = value.graph.functions.get(value.op)
+    ops = [node.op_type for node in function.node] if function else [value.op]
+    return [op for op in ops if op not in (*CASTING, "Identity")][-1:] == ["Add"]
+
+
+def biased_logits(graph: Graph) -> Iterator[Value]:
+    """The sums that only a Softmax reads, and that may be empty."""
+    for x in (node.inputs[0] for node in _nodes(graph, "Softmax")):
+        if _ends_in_an_add(x) and len(x.readers) == 1 and not length_along(shape_of(x), Axes()):
+            yield x
+
+
+def plan_barriers(graph: Graph, biased_before: Container[str], *, has_norms: bool) -> Edit:
+    """A copy between each such norm and its weight, and before each Softmax that is newly fused."""
+    edit = Edit(live={node for scope in graph.scopes for node in scope.nodes})
+    values = [*_mistyped_norms(graph)] if has_norms else []
+    values += [
+        x
+        for x in biased_logits(graph)
+        if x.node and (made_by(x.node.message) or x.name not in biased_before)
+    ]
+    for value in values:
+        if value.node and len(value.node.outputs) == 1:
             builder = builder_of(value)
             copy = builder.copy(builder.repeat(value, value.operands))
             edit.replacements[value] = Replacement(made_by(value.node.message), copy)

@@ -4,11 +4,13 @@
 
 A rewrite may add no CPU node to a model that had none. With `no_control_flow` it may not cost the
 model `enable_cuda_graph` either. Tried on the bundled models, on each rule's example, and on each
-CORPUS/*/model.onnx. Needs onnxruntime-gpu, and a GPU or the libraries of stand_ins.py.
+CORPUS/*/model.onnx. An empty batch has to run too. Needs onnxruntime-gpu, and a GPU or the
+libraries of stand_ins.py.
 """
 
 import contextlib
 import io
+import itertools
 import os
 import re
 import sys
@@ -108,6 +110,22 @@ def library_faults():
         yield "an op without its function is misplaced, or moved without a warning"
 
 
+def run_empty_batches():
+    """The provider dies on one, before any kernel is launched, if it fuses an Add and a Softmax."""
+    from sketch import exp, log, sketch, softmax
+
+    forms = [
+        lambda x, y: softmax(log(exp(x) + exp(y))),
+        lambda x, y: softmax(log(exp(x).sum())) * y,
+        lambda x, y: softmax(log(1 + exp(x))) * y,
+        lambda x, y: (softmax(z := x + y), log(exp(z) * exp(-y))),  # the Add loses a reader
+    ]
+    feeds = dict.fromkeys("xy", np.zeros((0, 6), np.float32))
+    for form, mode in itertools.product(forms, ("standard", "custom")):
+        fixed = onnx_stable.rewrite(sketch(form), mode).model
+        ort.InferenceSession(fixed.SerializeToString(), None, [CUDA]).run(None, feeds)
+
+
 def old_driver_faults(fused):
     with mock.patch.dict(os.environ, DRIVER_VERSION="11080"):
         with warnings.catch_warnings(record=True) as seen:
@@ -124,6 +142,7 @@ def old_driver_faults(fused):
 def main():
     print(f"onnxruntime {ort.__version__}; CUDA kernels: {_native.build_info()['cuda_kernels']}")
     ort.set_default_logger_severity(4)
+    run_empty_batches()
     faults = list(library_faults())
     print(*faults, sep="\n", end="\n" * bool(faults))
     tally = Counter(faults=len(faults))

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from sketch import op_types
 from truth import truth
 
 import onnx_stable
@@ -43,6 +44,11 @@ def run_original(model, feeds, provider=CPU):
     if all(array.dtype != np.float16 for array in feeds.values()):
         return run(model, feeds, optimize=False)
     return run_node_by_node(model, feeds)
+
+
+def skip_if_held_to_float32(model, dtype, provider):
+    if provider != CPU and dtype == np.float64 and "Softmax" in op_types(model):
+        pytest.skip("on CUDA the model's own float64 Softmax has float32's digits")
 
 
 def stepper(model, library=False):
@@ -139,7 +145,8 @@ def assert_fixed(
     assert np.mean([np.isnan(want).mean() for want in expected if want.size] or [0]) < 0.5
     if loads:
         before = run_original(model, feeds, provider)
-        assert not all(
+        # CUDA gets some right as they are: its Sigmoid has a tail, and its MatMul takes in a scale.
+        assert provider != CPU or not all(
             is_right(*pair, **tolerance).all() for pair in zip(before, expected, strict=True)
         )
     result = rewritten(model, mode, enable=enable)

@@ -12,6 +12,7 @@ from harness import (
     rewritten,
     run,
     runs_of,
+    skip_if_held_to_float32,
 )
 from sketch import F16, F32, F64, log, op, op_types, sigmoid, sketch, softmax
 from truth import truth
@@ -81,6 +82,8 @@ def test_every_opset_with_the_old_softmax_flattening(opset, dtype, mode, provide
         return log(sigmoid(x)), log(1 - sigmoid(x)), log(op.Softmax(x)), log(softmax(x, 2))
 
     model = sketch(function, dtype, opset, shape=["n", 2, 3])
+    if opset == 7:  # which has no Max for the form by hand
+        skip_if_held_to_float32(model, dtype, provider)
     result = assert_fixed(model, {"x": extreme_rows(dtype).reshape(-1, 2, 3) / 2}, mode, provider)
     assert len(result.sites) == 4
 

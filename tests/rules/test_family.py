@@ -10,6 +10,7 @@ from harness import (
     rewritten,
     run_original,
     runs_of,
+    skip_if_held_to_float32,
 )
 from sketch import (
     F16,
@@ -222,6 +223,8 @@ def test_masked_rows_in_other_types_and_opsets(rule, form, dtype, opset, provide
     feeds = feeds_for(model, dtype, masked=True)
     mode = "custom" if opset == 14 else "standard"
     result = rewritten(model, mode)
+    if "Softmax" in op_types(model):
+        skip_if_held_to_float32(result.model, dtype, provider)
     for outputs in runs_of(result, feeds, mode, provider):
         assert_all_right(outputs, truth(model, feeds), feeds)
 

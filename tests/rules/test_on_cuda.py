@@ -23,7 +23,9 @@ def share(terms):
     return terms / terms.sum()
 
 
-@pytest.mark.parametrize("form", [share, lambda e: share(e) * log(share(e)), lambda e: 1 - share(e)])
+@pytest.mark.parametrize(
+    "form", [share, lambda e: share(e) * log(share(e)), lambda e: 1 - share(e)]
+)
 def test_a_float64_softmax_by_hand_keeps_its_digits(form, mode, provider):
     model = sketch(lambda x: form(exp(x)), F64)
     feeds = {"x": np.array([[0.25, -1.25, 2, 0.75, -0.5, 1.5]])}
