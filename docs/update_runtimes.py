@@ -53,11 +53,20 @@ def on_onnxruntime(model, inputs: dict, *, webgpu: bool = False) -> dict:
     return dict(zip([v.name for v in model.graph.output], session.run(None, inputs), strict=True))
 
 
+def on_cuda(model, inputs: dict) -> dict:
+    import onnx_stable
+
+    providers = [("CUDAExecutionProvider", {"use_tf32": "0"})]
+    session = onnx_stable.session(model, providers=providers, enable_fallback=0)
+    return dict(zip([v.name for v in model.graph.output], session.run(None, inputs), strict=True))
+
+
 def run_one_route() -> int:
     sys.path.insert(0, str(TOOLS))
     import elsewhere
 
     elsewhere.RUNTIMES["onnxruntime"] = on_onnxruntime
+    elsewhere.RUNTIMES["cuda"] = on_cuda  # for cuda.md, as the table needs no GPU
     elsewhere.RUNTIMES["webgpu"] = functools.partial(on_onnxruntime, webgpu=True)
     return elsewhere.main()
 
