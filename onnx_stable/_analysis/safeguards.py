@@ -33,7 +33,9 @@ _CARRYING = RESHAPING | CASTING | {"Expand", "Neg", "Clip", "Min", "Max", "Where
 _LIMITING = CASTING | {"Clip", "Min", "Max", "Where", "Neg"}  # old opsets spell Clip with these
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 _MEASURING = _CARRYING | {"Add", "Sub", "Abs", "ReduceMax", "ReduceMin"}
-_DECIDING = {*_ARITHMETIC, *COMPARING, *CASTING, "Not", "And", "Or", "Where", "ReduceSum"}
+_DECIDING = (
+    RESHAPING | CASTING | COMPARING | {*_ARITHMETIC, "Not", "And", "Or", "Where", "ReduceSum"}
+)
 
 
 @memoized

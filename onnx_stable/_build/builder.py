@@ -182,6 +182,9 @@ class Builder(NodeTable):
         if op == "ReduceMax" and not as_written and not length_along(shape_of(x), axes):
             # onnxruntime 1.17 refuses the maximum of no elements, but not their minimum.
             return -self.reduce("ReduceMin", -x, axes, keep)
+        if keep is False and axes.given is None and not length_along(shape_of(x), axes):
+            # CUDA refuses to drop an axis that is empty.
+            return self._without_ones(self.reduce(op, x, axes, True, as_written), axes)
         attributes: dict[str, Any] = {"keepdims": int(keep) if isinstance(keep, bool) else keep}
         axes_are_input = self.opset >= (13 if op == "ReduceSum" else 18)
         inputs = [x]
@@ -205,6 +208,11 @@ class Builder(NodeTable):
         if axes.listed is not None and keep is False:
             return self.squeeze(kept, axes.listed)
         return self.reduce("ReduceSum", kept, axes, keep)
+
+    def _without_ones(self, kept: Value, axes: Axes) -> Value:
+        if axes.listed is None:
+            return assume_shape(self.op("Squeeze", kept), ())
+        return self.squeeze(kept, axes.listed)
 
     def _reduce_axis_by_axis(self, op: str, x: Value, axes: Axes, keep: bool | Reference) -> Value:
         """From opset 13 to 17 only ReduceSum takes axes at run time."""

@@ -74,9 +74,12 @@ def _ends_in_an_add(value: Value) -> bool:
 
 
 def biased_logits(graph: Graph) -> Iterator[Value]:
-    """The sums that only a Softmax reads, and that may be empty."""
-    for x in (node.inputs[0] for node in _nodes(graph, "Softmax")):
-        if _ends_in_an_add(x) and len(x.readers) == 1 and not length_along(shape_of(x), Axes()):
+    """The sums that may be empty, and that in their own graph only a Softmax reads."""
+    for x in (node.operands[0] for node in _nodes(graph, "Softmax")):
+        while x.op == "Identity":
+            x = x.operands[0]
+        readers = [node for node in x.same.readers if node.outputs[0].scope is x.scope]
+        if _ends_in_an_add(x) and len(readers) == 1 and not length_along(shape_of(x), Axes()):
             yield x
 
 
@@ -92,7 +95,7 @@ def plan_barriers(graph: Graph, biased_before: Container[str], *, has_norms: boo
     for value in values:
         if value.node and len(value.node.outputs) == 1:
             builder = builder_of(value)
-            copy = builder.copy(builder.repeat(value, value.operands))
+            copy = builder.copy(builder.repeat(value, value.node.reads))
             edit.replacements[value] = Replacement(made_by(value.node.message), copy)
             edit.live.discard(value.node)
     return edit

@@ -6,6 +6,8 @@ Each was measured with onnxruntime 1.32 on an H100.
 import numpy as np
 
 from onnx_stable._graph.graph import Graph
+from onnx_stable._graph.operators import REDUCING
+from onnx_stable._run.interpreter import RunError
 from onnx_stable._run.runtime import Runtime
 from onnx_stable._run.stepper import Stepper
 
@@ -53,6 +55,12 @@ def _log_softmax(step, run, x):
     return [np.where(np.isfinite(total), x - total, result).astype(x.dtype)]
 
 
+def _drops_an_empty_axis(step, run, x, *axes):
+    if x.size or step.outputs[0].attribute("keepdims", 1):
+        return False
+    return run(x, *axes)[0].shape.count(0) < x.shape.count(0)
+
+
 OPERATORS = {
     "ArgMax": _arg_extreme,
     "ArgMin": _arg_extreme,
@@ -70,6 +78,8 @@ class _LikeCuda(Stepper):
         def on_the_cpu(*given):
             return Stepper.apply(self, step, list(given))
 
+        if step.op in REDUCING and _drops_an_empty_axis(step, on_the_cpu, *arguments):
+            raise RunError("Can't reduce on dim with value of 0 if 'keepdims' is false")
         if step.op not in OPERATORS:
             return on_the_cpu(*arguments)
         with np.errstate(all="ignore"):

@@ -76,3 +76,19 @@ def test_a_masked_column_has_a_winner(choose, sign, mode, provider):
     model = sketch(winner, shape=x.shape)
     _, after = before_and_after(model, {"x": x}, mode, provider)
     assert_all_right(after, truth(model, {"x": x}), {})
+
+
+EMPTY = {
+    "a matrix product": lambda x: log(exp(x) @ exp(x.graph.tensor(np.eye(12, dtype=F32)))),
+    "a product over the batch": lambda x: log(exp(x).T @ exp(x)),
+    "a prefix sum": lambda x: log(op.CumSum(exp(x), np.array(1))),
+    "a prefix sum over the batch": lambda x: log(op.CumSum(exp(x), np.array(0))),
+    "a softmax after a site": lambda x: softmax(log(1 + exp(x))),
+}
+
+
+@pytest.mark.parametrize("form", EMPTY.values(), ids=EMPTY)
+def test_an_empty_batch_still_runs(form, mode, provider):
+    model = sketch(form, shape=("rows", 12))
+    before, after = before_and_after(model, {"x": np.zeros((0, 12), F32)}, mode, provider)
+    np.testing.assert_array_equal(after[0], before[0], strict=True)
