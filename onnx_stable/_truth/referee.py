@@ -5,8 +5,11 @@ Each node is computed in float64 or, if it is `precise`, in ball arithmetic.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -40,6 +43,7 @@ _IN_BALLS, _IN_DOUBLES = BALLS | CUSTOM_OPS, DOUBLES | RECURRENT
 _ORDERINGS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 # For these, floating-point behaviour is the definition.
 _AS_RUN = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "Range", "OneHot")
+_MOST_PATTERNS = 8
 _LARGEST_KEPT = 4096  # elements of a constant
 
 
@@ -81,7 +85,8 @@ class Referee(Interpreter):
         self._literals = literals
         self.forms: set[Format] = set()  # every type in which a precise node stores a value
         self.spent = self._work = 0  # exact values computed: so far, and in this evaluation
-        self._way, self._doubt, self._is_precise = Way(), Doubt(), False
+        self._way, self._is_precise = Way(), False
+        self._doubts: defaultdict[Node, Doubt] = defaultdict(Doubt)
         self._stepper = Stepper(graph, Runtime(library=library_for(graph)), is_lenient=True)
         self.library, self._routes = Library(self._stepper), Routes(self._stepper)
         self._constants: dict[tuple[Value, bool], Any] = {}
@@ -110,17 +115,18 @@ class Referee(Interpreter):
     ) -> list[Truth]:
         self._way = way
 
-        def enclosed(doubt: Doubt) -> list[tuple[Any, Any, Any]]:
-            self._doubt, self._work = doubt, 0
+        def enclosed(doubts: defaultdict[Node, Doubt]) -> list[tuple[Any, Any, Any]]:
+            self._doubts, self._work = doubts, 0
             self._stepper.rewind()
             results = self.follow(schedule, given, *shown)
             self.spent += self._work
             return [_enclosed(self._widened(each)) for each in results]
 
         with ctx.workprec(precision), np.errstate(all="ignore"):
-            first = enclosed(Doubt())
+            first = enclosed(defaultdict(Doubt))
             # An open comparison matters only where deciding it otherwise changes the answer.
-            others = [enclosed(Doubt(guess)) for guess in (-1, 1)] if self._doubt.arose else []
+            doubtful = [step for step, doubt in self._doubts.items() if doubt.arose]
+            others = [*map(enclosed, _guesses(doubtful))]
             return [self._settled(precision, *each) for each in zip(first, *others, strict=True)]
 
     def _settled(self, precision: int, first: tuple[Any, ...], *others: tuple[Any, ...]) -> Truth:
@@ -225,7 +231,7 @@ class Referee(Interpreter):
         return [Exact.of(r, form) if is_exact and is_floating(r) else r for r in results]
 
     def _compute(self, operator: Operator, step: Node, arguments: list[Any]) -> list[Any]:
-        call = Call(arguments, step.attributes, opset_of(step), self._doubt)
+        call = Call(arguments, step.attributes, opset_of(step), self._doubts[step])
         call.signed_zero = step in self.at_branch_cut
         try:
             results = operator(call)
@@ -243,6 +249,18 @@ class Referee(Interpreter):
                 if not self.library.bears_out(step, list(map(lowered, arguments)), results):
                     self._bodies[step] = None
         return self._bodies[step]
+
+
+def _guesses(steps: Sequence[Node]) -> Iterator[defaultdict[Node, Doubt]]:
+    """Ways to decide their open comparisons, in which any three of eight meet in every way.
+
+    One guess for all would not do: `low <= x < high` is false whichever it is.
+    """
+    patterns = min(1 << (len(steps) - 1).bit_length(), _MOST_PATTERNS) if steps else 0
+    for pattern, guess in itertools.product(range(patterns), (-1, 1)):
+        signs = ((-1) ** (at & pattern).bit_count() for at in itertools.count())
+        own = {step: Doubt(guess * sign) for step, sign in zip(steps, signs, strict=False)}
+        yield defaultdict(partial(Doubt, guess), own)
 
 
 def outermost(step: Node) -> Node:

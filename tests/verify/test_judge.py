@@ -45,6 +45,21 @@ def test_an_open_comparison_unsettles_only_what_depends_on_it():
     assert found.unsettled.tolist() == [True, False]
 
 
+@pytest.mark.parametrize(
+    "tests",
+    [
+        "a = LessOrEqual(p, q) b = Greater(r, q) c = And(a, b)",
+        "a = Less(p, q) b = Greater(r, q) d = Greater(r, p) e = And(a, b) c = And(e, d)",
+        "a = Greater(q, p) b = Less(q, r) d = Less(p, r) e = And(a, b) c = And(e, d)",
+    ],
+)
+def test_open_comparisons_that_point_both_ways_are_not_settled_as_false(tests):
+    body = f"p = Sigmoid(u) q = Sigmoid(v) r = Sigmoid(w) {tests} y = Cast<to = 1>(c)"
+    found = truth(body, u=[1, 500, 1e6], v=[2, 501, 2e6], w=[3, 502, 3e6])
+    assert found.unsettled.tolist() == [False, False, True]
+    assert found.values[:2].tolist() == [1, 1]
+
+
 def test_infinities_and_the_two_kinds_of_nan():
     rows = [[0, -np.inf], [-np.inf, -np.inf], [np.nan, 1], [1e8, 1e8]]
     found = truth(LOG_SOFTMAX, x=rows)
