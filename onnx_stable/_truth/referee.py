@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -125,8 +125,7 @@ class Referee(Interpreter):
         with ctx.workprec(precision), np.errstate(all="ignore"):
             first = enclosed(defaultdict(Doubt))
             # An open comparison matters only where deciding it otherwise changes the answer.
-            doubtful = [step for step, doubt in self._doubts.items() if doubt.arose]
-            others = [*map(enclosed, _guesses(doubtful))]
+            others = [*map(enclosed, guesses(self._doubts))]
             return [self._settled(precision, *each) for each in zip(first, *others, strict=True)]
 
     def _settled(self, precision: int, first: tuple[Any, ...], *others: tuple[Any, ...]) -> Truth:
@@ -251,11 +250,12 @@ class Referee(Interpreter):
         return self._bodies[step]
 
 
-def _guesses(steps: Sequence[Node]) -> Iterator[defaultdict[Node, Doubt]]:
-    """Ways to decide their open comparisons, in which any three of eight meet in every way.
+def guesses(doubts: Mapping[Node, Doubt]) -> Iterator[defaultdict[Node, Doubt]]:
+    """Ways to decide the open comparisons, in which any three of eight nodes meet in every way.
 
     One guess for all would not do: `low <= x < high` is false whichever it is.
     """
+    steps = [step for step, doubt in doubts.items() if doubt.arose]
     patterns = min(1 << (len(steps) - 1).bit_length(), _MOST_PATTERNS) if steps else 0
     for pattern, guess in itertools.product(range(patterns), (-1, 1)):
         signs = ((-1) ** (at & pattern).bit_count() for at in itertools.count())

@@ -7,6 +7,7 @@ roundings. Where that shows, as many of the last nodes as are affordable go into
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -17,22 +18,21 @@ import numpy as np
 from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dtypes import is_float
 from onnx_stable._graph.formats import SINGLE, Format, coarsest, format_of, is_floating, retyped
-from onnx_stable._graph.operators import CASTING, POINTWISE, SELECTING, traits
+from onnx_stable._graph.operators import CASTING, SELECTING, traits
 from onnx_stable._graph.region import Region
 from onnx_stable._graph.values import Array, Node, Value
 from onnx_stable._graph.walks import upstream, walk
 from onnx_stable._run.child import OverLimit
 from onnx_stable._run.interpreter import Feeds, Observer, RunError, Schedule, Values
 from onnx_stable._run.ranges import flops_of
+from onnx_stable._truth.balls import Doubt
 from onnx_stable._truth.disturbances import ENDING_IN_A_LOG
-from onnx_stable._truth.referee import PRECISIONS, Referee, Truth, Way, outermost
+from onnx_stable._truth.jitter import Ties, hashed, jittered
+from onnx_stable._truth.referee import PRECISIONS, Referee, Truth, Way, guesses, outermost
 from onnx_stable._truth.tensors import Exact, TooLarge
 
 _BUDGET = 200_000  # values and products in ball arithmetic
 _NODE_COST = 32
-_JITTER = 2.0**-50
-_SWALLOWED = 2.0**-43  # for a sum with so small an addend, which a logarithm would hide
-_FAR = 1e280  # stands for what float64 cannot hold
 # How many roundings of each input and weight are excused. A sound sum makes many of its own.
 _ROUNDINGS, _ROUNDINGS_BESIDE_SUMS = 4, 32
 _MARGIN = 2
@@ -97,25 +97,55 @@ class TrueValues:
 
     @cached_property
     def _truths(self) -> list[Truth]:
-        truths = self.referee.settle(self._schedule, self._given, self._way, self._costs)
-        doubts = self._doubts(truths)
+        ties = Ties()
+        truths = self.referee.settle(self._schedule, self._given, self._way, self._costs, ties)
+        tied = self._hanging_on(ties)
+        doubts = list(map(np.logical_or, tied, self._doubts(truths)))
         if any(map(np.any, doubts)) and (tail := self._affordable()):
             try:
                 way = Way(tail)
                 truths = self.referee.settle(self._schedule, self._given, way)
                 self._way, self._precision = way, truths[0].precision
                 is_whole = all(step in tail or step not in self._costs for step in self.steps)
-                doubts = [np.False_] * len(truths) if is_whole else self._doubts(truths)
+                doubts = [np.False_] * len(truths)
+                if not is_whole:
+                    doubts = list(map(np.logical_or, tied, self._doubts(truths)))
             except TooLarge:
                 pass
         return list(map(_without, truths, doubts))
 
     def _doubts(self, truths: list[Truth]) -> list[Any]:
         """Where float64's own rounding or range may be what decides."""
-        moved = self._moved(truths, self._given, replace(self._way, disturb=_jittered))
+        moved = self._moved(truths, self._given, replace(self._way, disturb=jittered))
         floors: list[Any] = [0.0] * len(truths)
         for seed in range(3 if self.referee.library.borrowed else 0):  # they round in float32
             floors = list(map(np.maximum, floors, self._shaken(truths, seed)))
+        return self._beyond_tolerance(truths, moved, floors)
+
+    def _hanging_on(self, ties: Ties) -> list[Any]:
+        """Where it matters how a tie goes that only float64 has made."""
+
+        def way(doubts: defaultdict[Node, Doubt]) -> Way:
+            return Way(disturb=partial(ties.decided, doubts))
+
+        doubts: defaultdict[Node, Doubt] = defaultdict(Doubt)
+        nothing: list[Any] = [0.0] * len(self.wanted)
+        if not ties:
+            return nothing
+        try:
+            tied = self.referee.evaluate(self._schedule, self._given, way(doubts), self._precision)
+        except OverLimit:
+            raise
+        except RunError:  # an index or a size hangs on a rounding
+            return [True] * len(self.wanted)
+        moved = nothing
+        for others in guesses(doubts):
+            moved = list(map(np.maximum, moved, self._moved(tied, self._given, way(others))))
+        return self._beyond_tolerance(tied, moved, nothing)
+
+    def _beyond_tolerance(
+        self, truths: list[Truth], moved: list[Any], floors: list[Any]
+    ) -> list[Any]:
         found = []
         for value, truth, distance, floor in zip(self.wanted, truths, moved, floors, strict=True):
             form = format_of(value.dtype) or SINGLE
@@ -158,7 +188,7 @@ class TrueValues:
             if not is_floating(x):
                 return x
             # Equal masks round alike, and so still cancel.
-            noise = np.where(x <= MASK, _hashed(x, seed), random.uniform(-1, 1, x.shape))
+            noise = np.where(x <= MASK, hashed(x, seed), random.uniform(-1, 1, x.shape))
             return np.where(np.abs(x) == 1, x, x * (1 + size * noise))
 
         def disturb(step: Node, arguments: list[Any], result: Any) -> Any:
@@ -247,48 +277,11 @@ def shaken_weight(array: Array, size: float, seed: int) -> Array:
     wide = array.astype(np.float64)
     if array.size < 2 or (array.flat[0] == array.flat[-1] and (array == array.flat[0]).all()):
         return wide
-    noise = _hashed(array, seed)
+    noise = hashed(array, seed)
     noise[array == np.rint(array)] = 0
     noise *= size
     noise += 1
     return np.asarray(np.multiply(wide, noise, out=wide))
-
-
-def _hashed(array: Array, seed: int) -> Array:
-    """A number between -1 and 1 for each distinct value."""
-    if array.itemsize == 8:  # all its digits count, or close values would move as one
-        halves = np.array(array)[..., None].view(np.uint32)
-        bits = np.multiply(halves[..., 0], np.uint32(0x9E3779B1)) ^ halves[..., 1]
-    else:
-        bits = np.asarray(array, np.float32).view(np.uint32)
-    factor = np.uint32(np.random.default_rng(seed).integers(1 << 30, 1 << 31) * 2 + 1)
-    return np.array(np.multiply(bits, factor).view(np.int32) * 2.0**-31)  # `*` warns of a scalar
-
-
-def _jittered(step: Node, arguments: list[Any], result: Any) -> Any:
-    """As if float64 had rounded otherwise. What it gets exactly, as masks' arithmetic, stays."""
-    op, operands = traits(step.op), [each for each in arguments if is_floating(each)]
-    if op.is_exact or op.moves or step.op in CASTING or not (is_floating(result) and operands):
-        return result
-    size: Any = _JITTER
-    if step.op in ("Add", "Sub") and len(operands) == 2:
-        a, b = operands[0], operands[1] * (1 if step.op == "Add" else -1)
-        is_exact = (result - a == b) & (result - b == a)
-        size = np.where(np.minimum(abs(a), abs(b)) < _SWALLOWED * abs(result), _SWALLOWED, size)
-    elif op.is_exponential or step.op in ("Cos", "LogSoftmax"):
-        is_exact = operands[0] == 0 if step.op in POINTWISE else False
-    else:
-        is_exact = result == np.rint(result)
-    moved = np.where(is_exact, result, result * (1 - size * (1.5 + _hashed(result, 0) / 2)))
-    can_leave = op.is_exponential or op.multiplies or step.op in ("Mul", "Div")
-    if not can_leave or (result.all() and np.isfinite(result.sum())):
-        return moved
-    is_lost = (result == 0) | np.isinf(result)
-    for each in operands:
-        is_ordinary = np.isfinite(each) & (each != 0)
-        is_aligned = step.op in POINTWISE or each.shape == result.shape
-        is_lost &= is_ordinary if is_aligned else is_ordinary.any()
-    return np.where(is_lost, np.copysign(np.where(result == 0, 1 / _FAR, _FAR), result), moved)
 
 
 def _distance(value: Value, a: Any, b: Any) -> Any:

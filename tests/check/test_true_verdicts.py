@@ -1,10 +1,11 @@
 """What is wrong never passes, and neither does what could not be judged."""
 
 import ml_dtypes
+import mpmath
 import numpy as np
 import pytest
 from half.networks import with_weights
-from rules.sketch import F64, log, parsed, sigmoid, sketch
+from rules.sketch import F32, F64, log, op, parsed, sigmoid, sketch
 from verify.handmade import LOG_SIGMOID, model, number
 
 import onnx_stable
@@ -30,6 +31,57 @@ def test_an_increment_that_float64_rounds_away_is_not_taken_for_zero():
     x = np.float32([[4e25, 5e26, 6e27, 7e28, 8e29, 9e30]])
     true = true_value(model(number("d", 2.0**-40) + steps), x=x)
     np.testing.assert_allclose(true, np.log(2.0**-40 / x.astype(float)), rtol=1e-6)
+
+
+INCREASING = {
+    "a normal CDF": (lambda x: (1 + op.Erf(x)) * 0.5, 10),
+    "its lower tail": (lambda x: (1 + op.Erf(x)) * 0.5, -12),
+    "a sigmoid": (sigmoid, 50),
+    "a tanh": (op.Tanh, -30),
+    "an exponential that underflows": (op.Exp, -900),
+    "one that overflows": (op.Exp, 900),
+}
+
+
+@pytest.mark.parametrize(("rising", "start"), INCREASING.values(), ids=INCREASING)
+def test_a_range_whose_ends_tie_in_float64_is_not_taken_for_empty(rising, start):
+    def is_inside(x, low):
+        return op.And(op.LessOrEqual(rising(low), rising(x)), rising(low + 1) > rising(x)).cast(F32)
+
+    low = np.full((1, 6), start, np.float32)
+    x, subject = low + np.float32([-1, 0.25, 0.5, 0.75, 1.5, 2]), sketch(is_inside)
+    assert true_value(subject, x=x, low=low).tolist() == [[0, 1, 1, 1, 0, 0]]
+    assert not onnx_stable.diff(subject, inputs={"x": x, "low": low}).passed
+
+
+LEVEL = {
+    "a sigmoid": (sigmoid, lambda x: 1 / (1 + mpmath.exp(-x)), 50),
+    "an erf": (op.Erf, mpmath.erf, 10),
+    "a tanh": (op.Tanh, mpmath.tanh, -25),
+    "an exponential that underflows": (op.Exp, mpmath.exp, -900),
+    "a swallowed addend": (lambda x: 1 + op.Exp(x), lambda x: 1 + mpmath.exp(x), -60),
+    "an arctangent": (lambda x: op.Atan(op.Exp(x)), lambda x: mpmath.atan(mpmath.exp(x)), 50),
+    "an ELU": (op.Elu, mpmath.expm1, -50),
+    "a power": (lambda x: op.Pow(x * x, op.Exp(x)), lambda x: (x * x) ** mpmath.exp(x), -60),
+}
+
+
+@pytest.mark.parametrize(("rising", "exactly", "start"), LEVEL.values(), ids=LEVEL)
+def test_a_bin_whose_edges_tie_in_float64_is_not_taken_for_empty(rising, exactly, start):
+    subject = sketch(lambda x, y: log(rising(y) - rising(x)))
+    x = np.arange(6, dtype=F32)[None] / 8 + start
+    with mpmath.workprec(400):
+        true = [
+            float(mpmath.log(exactly(a + 1) - exactly(a))) for a in map(mpmath.mpf, x[0].tolist())
+        ]
+    np.testing.assert_allclose(true_value(subject, x=x, y=x + 1)[0], true, rtol=1e-9)
+    assert not onnx_stable.diff(subject, inputs={"x": x, "y": x + 1}).passed
+
+
+def test_a_value_still_ties_with_its_own_maximum():
+    subject = sketch(lambda x: op.Equal(p := sigmoid(x), p.max()).cast(F32))
+    x = np.float32([[1, 3, 3, 2, 0, -1]])
+    assert true_value(subject, x=x).tolist() == [[0, 1, 1, 0, 0, 0]]
 
 
 def test_a_small_tail_is_judged_relatively():
