@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from onnx_stable._analysis.facts import length_along
-from onnx_stable._build.builder import END, Builder, builder_of, exp, floor, saturated, where
+from onnx_stable._build.builder import END, Builder, builder_of, clip, exp, floor, saturated, where
 from onnx_stable._build.forms import scaled
 from onnx_stable._build.forms.scaled import Scaled
 from onnx_stable._build.fused import labelled
@@ -78,7 +78,8 @@ def quick_if(trusted: Value, quick: Scaled, exact: Scaled, *, tame: bool = True)
     like, builder = quick.any_part, builder_of(trusted)
     quick = scaled.tamed(quick) if tame else quick
     slow = [exact.any_part, exact.scale_or_zero()]
-    fast = [quick.any_part, builder.spread(quick.scale_or_zero(), quick.any_part)]
+    # Constant zeros would be folded, and then copied to a GPU in every run.
+    fast = [quick.any_part, builder.spread(quick.scale or clip(like, 0, 0), quick.any_part)]
     parts = builder.branch(any_not(like.dtype, trusted), slow, fast, outer=[like])
     mantissa, scale = (shaped_like(each, like) for each in parts)
     return Scaled(mantissa, scale, tame)
