@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnx_stable._graph.formats import is_floating
-from onnx_stable._graph.operators import CASTING, COMPARING, POINTWISE, traits
+from onnx_stable._graph.operators import CASTING, COMPARING, POINTWISE, PRODUCTS, traits
 from onnx_stable._graph.values import Array, Node
 from onnx_stable._run.interpreter import Observer
 from onnx_stable._truth.balls import Doubt
@@ -32,42 +32,60 @@ def hashed(array: Array, seed: int) -> Array:
     return np.array(np.multiply(bits, factor).view(np.int32) * 2.0**-31)  # `*` warns of a scalar
 
 
-def jittered(step: Node, arguments: list[Any], result: Any) -> Any:
+def _rounding(step: Node, operands: list[Any], result: Any) -> tuple[Any, Any]:
+    """Where a result is exact, and its relative error. What was swallowed keeps its sign."""
+    x = operands[0]
+    if step.op in ("Add", "Sub") and len(operands) == 2:
+        y = operands[1] * (1 if step.op == "Add" else -1)
+        is_exact = (result - x == y) & (result - y == x)
+        is_swallowed = np.minimum(abs(x), abs(y)) < _SWALLOWED * abs(result)
+        return is_exact, np.where(is_swallowed, _SWALLOWED * np.sign(x) * np.sign(y), -_JITTER)
+    if traits(step.op).is_exponential or step.op in _LEVELLING:
+        is_exact = x == 0 if step.op in POINTWISE else False
+        is_exact |= step.op in ("Celu", "Elu") and x > 0
+        outward = np.sign(x) if step.op == "Exp" else 1 if step.op == "Cosh" else -1
+        is_level = np.isin(abs(result), (1, math.pi / 2))
+        return is_exact, np.where(is_level, _SWALLOWED * outward, -_JITTER)
+    is_whole = result == np.rint(result)
+    if step.op == "Pow" and len(operands) == 2:
+        outward = np.where(result == 1, np.sign(abs(x) - 1) * np.sign(operands[1]), 0)
+        return is_whole & (outward == 0), np.where(outward, _SWALLOWED * outward, -_JITTER)
+    return is_whole, -_JITTER
+
+
+def jittered(step: Node, arguments: list[Any], result: Any, order: int = 1) -> Any:
     """As if float64 had rounded otherwise. What it gets exactly, as masks' arithmetic, stays.
 
     The operands choose the amount, so that results which only rounding has made equal part again.
+    An `order` of -1 parts them the other way round.
     """
     op, operands = traits(step.op), [each for each in arguments if is_floating(each)]
     if op.is_exact or op.moves or step.op in CASTING or not (is_floating(result) and operands):
         return result
-    size: Any = _JITTER
-    if step.op in ("Add", "Sub") and len(operands) == 2:
-        a, b = operands[0], operands[1] * (1 if step.op == "Add" else -1)
-        is_exact = (result - a == b) & (result - b == a)
-        size = np.where(np.minimum(abs(a), abs(b)) < _SWALLOWED * abs(result), _SWALLOWED, size)
-    elif op.is_exponential or step.op in _LEVELLING:
-        is_exact = operands[0] == 0 if step.op in POINTWISE else False
-        is_exact |= step.op in ("Celu", "Elu") and operands[0] > 0
-        size = np.where(np.isin(abs(result), (1, math.pi / 2)), _SWALLOWED, size)
-    elif step.op == "Pow":
-        is_level = (result == 1) & (abs(arguments[0]) != 1) & (arguments[1] != 0)
-        is_exact = (result == np.rint(result)) & ~is_level
-        size = np.where(is_level, _SWALLOWED, size)
-    else:
-        is_exact = result == np.rint(result)
+    is_exact, error = _rounding(step, operands, result)
     sources = operands if step.op in POINTWISE or step.op == "Softmax" else [result]
-    share = 1.5 + sum(hashed(each, 0) for each in sources) / (2 * len(sources))
-    moved = np.where(is_exact, result, result * (1 - size * share))
-    can_leave = op.is_exponential or op.multiplies or step.op in ("Mul", "Div")
+    share = 1.5 + order * sum(hashed(each, 0) for each in sources) / (2 * len(sources))
+    moved = np.where(is_exact, result, result * (1 + error * share))
+    can_leave = op.is_exponential or op.multiplies or step.op in ("Mul", "Div", *PRODUCTS)
     if not can_leave or (result.all() and np.isfinite(result.sum())):
         return moved
+    beyond = np.where(result == 0, 1 / _FAR, _FAR) * share
+    return np.where(_is_lost(step, operands, result), np.copysign(beyond, result), moved)
+
+
+def _is_lost(step: Node, operands: list[Any], result: Any) -> Any:
+    """Where a 0 or an infinity may only have left float64's range."""
+    if step.op in PRODUCTS:
+        sizes = [abs(each[np.isfinite(each) & (each != 0)]) for each in operands]
+        can_vanish = math.prod(each.min(initial=1) for each in sizes) < 1 / _FAR
+        can_overflow = math.prod(each.max(initial=1) for each in sizes) > _FAR
+        return (result == 0) & can_vanish | np.isinf(result) & can_overflow
     is_lost = (result == 0) | np.isinf(result)
     for each in operands:
         is_ordinary = np.isfinite(each) & (each != 0)
         is_aligned = step.op in POINTWISE or each.shape == result.shape
         is_lost &= is_ordinary if is_aligned else is_ordinary.any()
-    beyond = np.where(result == 0, 1 / _FAR, _FAR) * share
-    return np.where(is_lost, np.copysign(beyond, result), moved)
+    return is_lost
 
 
 class Ties(Observer, dict[tuple[Node, tuple[int, ...]], Array]):

@@ -117,6 +117,10 @@ class TrueValues:
     def _doubts(self, truths: list[Truth]) -> list[Any]:
         """Where float64's own rounding or range may be what decides."""
         moved = self._moved(truths, self._given, replace(self._way, disturb=jittered))
+        if any(is_floating(t.values) and not np.isfinite(t.values).all() for t in truths):
+            # A difference that the jitter made negative has no logarithm either.
+            way = replace(self._way, disturb=partial(jittered, order=-1))
+            moved = list(map(np.maximum, moved, self._moved(truths, self._given, way)))
         floors: list[Any] = [0.0] * len(truths)
         for seed in range(3 if self.referee.library.borrowed else 0):  # they round in float32
             floors = list(map(np.maximum, floors, self._shaken(truths, seed)))

@@ -78,6 +78,28 @@ def test_a_bin_whose_edges_tie_in_float64_is_not_taken_for_empty(rising, exactly
     assert not onnx_stable.diff(subject, inputs={"x": x, "y": x + 1}).passed
 
 
+@pytest.mark.parametrize("start", range(50, 58))
+def test_an_empty_bin_is_doubted_whichever_edge_the_jitter_favours(start):
+    subject = sketch(lambda x: (size := log(sigmoid(x + 1) - sigmoid(x))) / size, shape=(1,))
+    assert true_value(subject, x=F32([start])).tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    "excess", [lambda e: log(1 + e), lambda e: op.Exp(e) - 1, lambda e: -log(1 - e)]
+)
+def test_a_rectifier_does_not_hide_what_float64_swallowed(excess):
+    subject = sketch(lambda x: op.Relu(excess(op.Exp(x))) * op.Exp(-x), shape=(1,))
+    np.testing.assert_allclose(true_value(subject, x=F32([-60])), 1, rtol=1e-9)
+
+
+@pytest.mark.parametrize("level", [-400, 400])
+def test_a_matrix_product_beyond_float64_has_its_logarithm(level):
+    subject = sketch(lambda x: log(op.Exp(x) @ op.Exp(x)), shape=(2, 2))
+    x = np.full((2, 2), level, F32)
+    np.testing.assert_allclose(true_value(subject, x=x), 2 * level + np.log(2), rtol=1e-12)
+    assert not onnx_stable.diff(subject, inputs={"x": x}).passed
+
+
 def test_a_value_still_ties_with_its_own_maximum():
     subject = sketch(lambda x: op.Equal(p := sigmoid(x), p.max()).cast(F32))
     x = np.float32([[1, 3, 3, 2, 0, -1]])
