@@ -29,6 +29,14 @@ def webgpu_devices() -> list[Any]:
     return [each for each in ort.get_ep_devices() if each.ep_name == plugin.get_ep_name()]
 
 
+def cuda_options(version: str) -> dict[str, str]:
+    """For hundreds of sessions, each of which would keep 128 MiB of an H100 for cuBLAS."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":16:8")
+    # TensorFloat-32 products keep ten bits, which would drown what is being measured.
+    has_tf32 = [*map(int, version.split(".")[:2])] > [1, 17]
+    return {"arena_extend_strategy": "kSameAsRequested"} | ({"use_tf32": "0"} if has_tf32 else {})
+
+
 def onnxruntime_kernel(
     name: str, model: Model, optimize: bool, library: str, threads: int
 ) -> Kernel:
@@ -43,9 +51,9 @@ def onnxruntime_kernel(
     if library:
         options.register_custom_ops_library(library)
     provider = {"cpu": "CPU", "cuda": "CUDA", "webgpu": "WebGpu"}[name] + "ExecutionProvider"
-    # TensorFloat-32 products keep ten bits, which would drown what is being measured.
-    has_tf32 = name == "cuda" and [*map(int, ort.__version__.split(".")[:2])] > [1, 17]
-    providers = [(provider, {"use_tf32": "0"} if has_tf32 else {})]
+    providers = [(provider, cuda_options(ort.__version__) if name == "cuda" else {})]
+    if name == "cuda":  # or each session would keep its largest tensors too
+        quiet.add_run_config_entry("memory.enable_memory_arena_shrinkage", "gpu:0")
     if name == "webgpu":
         if not webgpu_devices():
             raise RuntimeError("WebGPU found no adapter")
