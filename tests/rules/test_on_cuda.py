@@ -7,6 +7,8 @@ from like_cuda import run_like_cuda
 from sketch import F32, F64, exp, log, op, sigmoid, sketch, softmax
 from truth import truth
 
+import onnx_stable
+
 INF = np.inf
 MASKED = [[-INF, -2, -30, -INF, 3, -11], [-INF] * 5 + [0], [1, 2, 3, 4, 5, 6]]
 
@@ -92,3 +94,27 @@ def test_an_empty_batch_still_runs(form, mode, provider):
     model = sketch(form, shape=("rows", 12))
     before, after = before_and_after(model, {"x": np.zeros((0, 12), F32)}, mode, provider)
     np.testing.assert_array_equal(after[0], before[0], strict=True)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x, y: softmax(log(exp(x) + exp(y))),
+        lambda x, y: (softmax(z := x + y), log(exp(z) * exp(-y))),
+        lambda x, y: (softmax(z := x + x), log(exp(z) * exp(-y) * exp(-x))),
+    ],
+)
+def test_no_softmax_comes_to_be_the_only_reader_of_an_add(form):
+    """CUDA fuses the two, and then dies on an empty batch."""
+    model = sketch(form)
+    result = rewritten(model)
+    nodes = result.model.graph.node
+    (logits,) = (node.input[0] for node in nodes if node.op_type == "Softmax")
+    is_a_sum = any(node.op_type == "Add" and logits in node.output for node in nodes)
+    assert not is_a_sum or sum(logits in node.input for node in nodes) > 1
+    assert onnx_stable.verify(model, result.model).passed
+
+
+def test_a_softmax_that_was_fused_with_its_add_stays_so():
+    model = sketch(lambda x, y, z: (softmax(x + y), log(sigmoid(z))))
+    assert list(rewritten(model).model.graph.node[:2]) == list(model.graph.node[:2])
