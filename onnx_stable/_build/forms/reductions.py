@@ -44,7 +44,7 @@ def rankable(x: Value) -> Value:
 
 
 def extreme_along(op: str, x: Value, axes: Axes, keep: bool | Reference) -> Value:
-    """ReduceMax or ReduceMin, of halves: CUDA's maximum of -inf is the lowest finite number."""
+    """A maximum is taken of halves, since CUDA's of -inf is the lowest finite number."""
     builder = builder_of(x)
     if op == "ReduceMin":
         return builder.reduce(op, x, axes, keep)
