@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -161,17 +161,15 @@ class _Attempt:
                 break
         if target.custom and self._sites:
             self._tile(rules, target)
-        if self._sites and (has_norms or self._holds_a_softmax()):
+        if self._sites and (has_norms or any(x.op_type == "Softmax" for x in self._nodes())):
             graph, _ = self._read(target)
             if (barriers := plan_barriers(graph, biased, has_norms=has_norms)).replacements:
                 Editor(graph, barriers).apply()
         return set()
 
-    def _holds_a_softmax(self) -> bool:
+    def _nodes(self) -> Iterable[onnx.NodeProto]:
         nodes = self._edited.graph.node
-        return any(
-            x.op_type == "Softmax" for x in (all_nodes(nodes) if self._has_bodies else nodes)
-        )
+        return all_nodes(nodes) if self._has_bodies else nodes
 
     def _read(self, target: Target) -> tuple[Graph, Builder]:
         graph = Graph(self._edited, self._read_tensor)
@@ -234,10 +232,9 @@ class _Attempt:
 
     def _with_costs(self) -> list[Site]:
         """Counted in the result, where sites share nodes and later rounds have had their say."""
-        nodes = self._edited.graph.node
         stems = Counter(
             name.rpartition("/")[0]
-            for node in (all_nodes(nodes) if self._has_bodies else nodes)
+            for node in self._nodes()
             if (name := node.name) not in self._own_names and node.op_type != "Constant"
         )
         added: Counter[str] = Counter()

@@ -21,7 +21,7 @@ from onnx_stable._graph.graph import Graph
 from onnx_stable._graph.operators import CASTING
 from onnx_stable._graph.protos import made_by
 from onnx_stable._graph.shapes import shape_of
-from onnx_stable._graph.values import Node, Value
+from onnx_stable._graph.values import Value
 
 _FIRST_OPSET = 17
 _READERS_IN_A_NORM = 2  # the mean, and the subtraction of it
@@ -55,13 +55,8 @@ def _fused_types(x: Value) -> set[int]:
     return {x.dtype, source.dtype} if is_shared else {source.dtype}
 
 
-def _nodes(graph: Graph, op: str) -> Iterator[Node]:
-    scopes = graph.scopes if op in graph.operators else ()
-    return (node for scope in scopes for node in scope.nodes if node.op == op)
-
-
 def _mistyped_norms(graph: Graph) -> Iterator[Value]:
-    for value in (each for node in _nodes(graph, "Mul") for each in node.operands):
+    for value in (each for node in graph.nodes_of({"Mul"}) for each in node.operands):
         if (x := _standardised(value.same)) and _fused_types(x) != {value.dtype}:
             yield value
 
@@ -75,7 +70,7 @@ def _ends_in_an_add(value: Value) -> bool:
 
 def biased_logits(graph: Graph) -> Iterator[Value]:
     """The sums that may be empty, and that in their own graph only a Softmax reads."""
-    for x in (node.operands[0] for node in _nodes(graph, "Softmax")):
+    for x in (node.operands[0] for node in graph.nodes_of({"Softmax"})):
         while x.op == "Identity":
             x = x.operands[0]
         readers = [node for node in x.same.readers if node.outputs[0].scope is x.scope]

@@ -271,9 +271,8 @@ def _finders_by_root(rules: RuleSet, present: Set[str | int]) -> dict[str, _Find
 
 def _held_sites(rules: RuleSet, graph: Graph) -> dict[Value, str]:
     held: dict[Value, str] = {}
-    for hold in (each for each in rules.holds if each.roots & graph.operators):
-        nodes = (node for scope in graph.scopes for node in scope.nodes if node.op in hold.roots)
-        for root in (each for node in nodes for each in node.outputs[:1]):
+    for hold in rules.holds:
+        for root in (each for node in graph.nodes_of(hold.roots) for each in node.outputs[:1]):
             if (found := [*hold.find(root)]) and root in graph.live:
                 held |= dict.fromkeys(found, hold.reason)
     return held

@@ -4,7 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections import ChainMap
-from collections.abc import Hashable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import (
+    Collection,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 from typing import Any
 
 import numpy as np
@@ -70,6 +78,11 @@ class Graph(Context):
                 "provides; export the model again"
             ) from None
         self._type_backwards()
+
+    def nodes_of(self, ops: Collection[str]) -> Iterator[Node]:
+        """Those with one of these operators, in every scope."""
+        scopes = () if self.operators.isdisjoint(ops) else self.scopes
+        return (node for scope in scopes for node in scope.nodes if node.op in ops)
 
     def steps(self) -> Iterator[Node]:
         return (node for scope in self.scopes for node in scope.steps)

@@ -136,11 +136,7 @@ class TrueValues:
         nothing: list[Any] = [0.0] * len(self.wanted)
         if not ties:
             return nothing
-        try:
-            tied = self.referee.evaluate(self._schedule, self._given, way(doubts), self._precision)
-        except OverLimit:
-            raise
-        except RunError:  # an index or a size hangs on a rounding
+        if (tied := self._disturbed(self._given, way(doubts))) is None:
             return [True] * len(self.wanted)
         moved = nothing
         for others in guesses(doubts):
@@ -228,12 +224,17 @@ class TrueValues:
         sources = {step: upstream(step.outputs, is_near, 6) for step in logs}
         return {step for step, found in sources.items() if any(traits(v.op).sums for v in found)}
 
-    def _moved(self, truths: list[Truth], given: Values, way: Way) -> list[Any]:
+    def _disturbed(self, given: Values, way: Way) -> list[Truth] | None:
+        """None where an index or a size hangs on a rounding."""
         try:
-            others = self.referee.evaluate(self._schedule, given, way, self._precision)
+            return self.referee.evaluate(self._schedule, given, way, self._precision)
         except OverLimit:
             raise
-        except RunError:  # an index or a size hangs on a rounding
+        except RunError:
+            return None
+
+    def _moved(self, truths: list[Truth], given: Values, way: Way) -> list[Any]:
+        if (others := self._disturbed(given, way)) is None:
             return [math.inf] * len(truths)
         triples = zip(self.wanted, truths, others, strict=True)
         return [_distance(value, a.values, b.values) for value, a, b in triples]

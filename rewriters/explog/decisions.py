@@ -245,8 +245,7 @@ def _exponents_of(decision: Value) -> list[Value]:
 def _decisions_near(graph: Graph) -> dict[Value, list[Node]]:
     """The unsound ones, by each value that is made from them or from their exponents."""
     found = defaultdict(list)
-    scopes = graph.scopes if ORDERING & graph.operators else ()
-    for node in (node for scope in scopes for node in scope.nodes if node.op in ORDERING):
+    for node in graph.nodes_of(ORDERING):
         if _is_unsound(decision := node.outputs[-1]) and decision in graph.live:
             for value in _made_from([decision, *_exponents_of(decision)]):
                 found[value].append(node)

@@ -50,8 +50,7 @@ def _shifted_axes(value: Value) -> Axes | None:
 def _softmaxes_behind(graph: Graph) -> dict[Value, list[Value]]:
     found = defaultdict(list)
     ops = NORMALISING | {"Sub"} if "ReduceMax" in graph.operators else NORMALISING
-    scopes = graph.scopes if ops & graph.operators else ()
-    for root in (node.outputs[0] for scope in scopes for node in scope.nodes if node.op in ops):
+    for root in (node.outputs[0] for node in graph.nodes_of(ops)):
         if root in graph.live and mask_of(root.inputs[0]).is_rounded and _shifted_axes(root):
             for value in _results(root):
                 found[value].append(root)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from harness import CPU, assert_all_right, rewritten, run
 from like_cuda import run_like_cuda
-from sketch import F32, F64, exp, log, op, sigmoid, sketch, softmax
+from sketch import F32, F64, exp, log, normalised, op, sigmoid, sketch, softmax
 from truth import truth
 
 import onnx_stable
@@ -21,12 +21,8 @@ def before_and_after(model, feeds, mode, provider):
     return [run(each, feeds, provider, library=mode == "custom") for each in (model, result.model)]
 
 
-def share(terms):
-    return terms / terms.sum()
-
-
 @pytest.mark.parametrize(
-    "form", [share, lambda e: share(e) * log(share(e)), lambda e: 1 - share(e)]
+    "form", [normalised, lambda e: normalised(e) * log(normalised(e)), lambda e: 1 - normalised(e)]
 )
 def test_a_float64_softmax_by_hand_keeps_its_digits(form, mode, provider):
     model = sketch(lambda x: form(exp(x)), F64)
@@ -54,7 +50,7 @@ def test_the_largest_of_masked_terms_has_an_infinite_logarithm(source, dtype, mo
     assert_all_right([after[0][2:]], truth(model, {"x": feeds["x"][2:]}), feeds)
 
 
-@pytest.mark.parametrize("source", [exp, sigmoid, softmax, lambda x: share(exp(x))])
+@pytest.mark.parametrize("source", [exp, sigmoid, softmax, lambda x: normalised(exp(x))])
 @pytest.mark.parametrize(("length", "count"), [(6, 5), (3000, 20)])
 def test_the_top_k_of_a_masked_row_stay_within_it(length, count, source, mode, provider):
     def top(x):
