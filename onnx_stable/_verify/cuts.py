@@ -196,8 +196,17 @@ class Cutter:
         shared = self._numbering.shared - {self._number[new.root]}
         edited = (value for value in new.inside if self._number[value] not in shared)
         read = {self._number[operand] for value in edited for operand in value.operands} & shared
-        inherited = (v for v in old.inside if self._number[v] in read and op_of(v) not in UNBOUNDED)
-        return Cut(old, new, tuple(inputs.values()), slots, tuple(inherited))
+        return Cut(old, new, tuple(inputs.values()), slots, self._inherited(old, read))
+
+    def _inherited(self, old: Cone, read: set[int]) -> tuple[Value, ...]:
+        """What the edit only falls back on is not: it reads the sources of that too."""
+        at_hand: set[Value] = set()
+        for value in old.inside:
+            sources = (each for each in value.operands if not is_fixed(each))
+            if any(each in at_hand or self._number[each] in read for each in sources):
+                at_hand.add(value)
+        taken = (v for v in old.inside if self._number[v] in read and v not in at_hand)
+        return tuple(value for value in taken if op_of(value) not in UNBOUNDED)
 
     def _cone(self, root: Value) -> Cone:
         def is_inside(value: Value) -> bool:

@@ -272,7 +272,8 @@ def test_verify_sees_that_a_fallback_reads_a_short_product_of_its_other_input():
         return exp(z) / op.CumSum(rest, np.int64(0)), rest
 
     result = onnx_stable.rewrite(sketch(form, shape=(3, 3)), verify=True)
-    assert [site.verdict for site in result.verification.sites] == ["passed"]
+    assert "a partial cure" in result.sites[0].after
+    assert [site.verdict for site in result.verification.sites] == ["partial"]
 
 
 def test_a_softmax_that_cancels_leaves_nan_in_its_whole_row(mode):

@@ -28,6 +28,15 @@ def test_a_form_that_is_better_and_still_overflows_is_partial():
     assert point.true == pytest.approx(point.inputs["x"][0]) and point.true < -88
 
 
+def test_a_form_that_falls_back_on_the_wrong_original_is_partial():
+    """It reads x itself, so it has not merely inherited the overflow of the sum."""
+    total = ONE + "e = Exp(x) s = Add(one, e) "
+    choice = number("edge", 200) + "far = Greater(x, edge) q = Softplus(x) y = Where(far, l, q)"
+    (site,) = verify(model(total + "y = Log(s)"), model(total + "l = Log(s) " + choice)).sites
+    assert (site.verdict, site.judgement.inherited) == ("partial", 0)
+    assert site.judgement.failure.true > 200
+
+
 def test_a_fix_for_one_factor_of_two_is_partial():
     second = ONE + "f = Exp(z) q = Add(one, f) "
     before = model(second + "e = Exp(x) p = Add(one, e) m = Mul(p, q) y = Log(m)", **TWO)
