@@ -145,6 +145,11 @@ def scanned(value: Value) -> Facts:
     return ANYTHING if math.isnan(low) else Facts(low, high)
 
 
+def holds_fractions(table: Value) -> bool:
+    low, high = scanned(table)
+    return low >= 0 and high <= 1
+
+
 def assuming(whole: Graph, bounds: Mapping[str, tuple[float, float]]) -> dict[Address, Facts]:
     """What follows for other values if these, of the main graph, lie in these ranges."""
     found: dict[Address, Facts] = {}

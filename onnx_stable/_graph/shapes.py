@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import cast
 
 import numpy as np
@@ -31,6 +31,7 @@ from onnx_stable._graph.values import Context, Node, Reference, Value
 
 _INTEGERS = (INT64, onnx.TensorProto.INT32)
 _LONGEST_SHAPE = 32
+_SLICE_OPERANDS = {"starts": None, "ends": None, "axes": (0,), "steps": (1,)}  # with defaults
 
 
 def assume_shape(value: Value, shape: Shape) -> Value:
@@ -140,6 +141,31 @@ def softmax_axes(softmax: Value) -> Axes:
     if isinstance(shape, tuple) and first < len(shape):
         return Axes.of(tuple(range(first, len(shape))), shape)
     return Axes(onward_from=first)
+
+
+def positions_taken(value: Value, axis: int) -> list[int] | None:
+    """By a Slice, a Split or a Gather, if it selects along this axis alone and keeps the rank."""
+    shape, node = shape_of(value.inputs[0]), value.node
+    if not isinstance(shape, tuple) or not isinstance(length := shape[axis], int) or not node:
+        return None
+    along: Sequence[int] | None = (value.attribute("axis", 0),)
+    positions = None
+    if value.op == "Slice":
+        starts, ends, along, steps = (
+            integers(x) if (x := value.optional_input(at)) else value.attribute(name, default)
+            for at, (name, default) in enumerate(_SLICE_OPERANDS.items(), 1)
+        )
+        if starts and ends and steps and len(starts) == 1 and steps[0] > 0:
+            positions = [*range(length)[starts[0] : ends[0] : steps[0]]]
+    elif value.op == "Split":
+        parts = (shape_of(each) for each in node.outputs[: value.index + 1])
+        sizes = [each[axis] if isinstance(each, tuple) else None for each in parts]
+        if len(known := [size for size in sizes if isinstance(size, int)]) == len(sizes):
+            positions = [*range(sum(known[:-1]), sum(known))]
+    elif value.op == "Gather" and rank_of(value.inputs[1]) == 1:
+        indices = stored(value.inputs[1])
+        positions = None if indices is None else (indices % length).tolist()
+    return positions if along and Axes.of(tuple(along), shape) == Axes.of((axis,), shape) else None
 
 
 def shape_held_by(sizes: Value) -> Shape:

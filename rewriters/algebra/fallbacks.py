@@ -115,6 +115,7 @@ def backed(
     """The result, with the model's own value behind it if the term needs that."""
     is_magnified = is_logged and _is_magnified(root, term)
     is_rough = is_logged and rounds_near_one(term, is_magnified=is_magnified)
+    is_rough = is_rough and (is_in_doubt or not added_to_one(root, term))
     has_poles = divides(term) and _divides_by_a_negative(root)
     keeps_bits = not is_logged and needs_the_models_bits(root, term)
     is_prudent = is_rough or keeps_bits or has_poles or has_an_inner_pole(term)

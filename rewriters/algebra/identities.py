@@ -12,6 +12,7 @@ from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import SUMS
 from onnx_stable.rewriters.algebra.cancelling import lines_up, share_of
 from onnx_stable.rewriters.algebra.gaussians import without_square
+from onnx_stable.rewriters.algebra.portions import Portion
 from onnx_stable.rewriters.algebra.reach import Degree, reach
 from onnx_stable.rewriters.algebra.terms import (
     Atom,
@@ -156,6 +157,9 @@ def _named_pair(a: Term, b: Term) -> Term | None:
         return common * NormalGap.term(graph, a.sole.growth, b.sole.growth) * size
     if isinstance(a.sole, Reduced) and isinstance((share := simplify(b / a)).sole, Softmax):
         return common * a * SoftmaxRest.term(graph, share) * size  # the sum, leaving one out
+    for sign, pair in ((size, (a, b)), (-size, (b, a))):
+        if rest := _less_its_part(*pair):
+            return common * rest * sign
     from_one = a.is_constant and b.is_exponential and b.is_nonnegative and not reach(b).large
     if (from_one and _has_digits_near_one(b)) or (has_exact_log(a) and has_exact_log(b)):
         # exp(a) - exp(b) and exp(b) - exp(a) share one atom, so that they can cancel.
@@ -163,6 +167,31 @@ def _named_pair(a: Term, b: Term) -> Term | None:
         if graph.memo[_named_pair].setdefault(frozenset((a, b)), a) != a:
             size, a, b = -size, b, a
         return common * Difference.term(graph, a, b) * size
+    return None
+
+
+def _less_its_part(whole: Term, part: Term) -> Term | None:
+    """sum(t) - cumsum(t), sum(t) - sum(t * mask) and cumsum(t) - t"""
+    match whole.sole:
+        case Cumulative(inner, axis, False, reverse) if inner == part and part.is_nonnegative:
+            return Cumulative.term(whole.graph, inner, axis, True, reverse)
+    portion = Portion.of(part.sole)
+    total = portion and portion.total_in(whole.sole)
+    if not (portion and total and total.keep == portion.keep):
+        return None
+    addends = portion.rest_of(total.inner, complement)
+    return add(addends) if addends else None
+
+
+def complement_of_portion(p: Term) -> Term | None:
+    """For a part of a distribution, or a part of a sum over that sum."""
+    for total in (atom.as_term() for atom, power in p.factors if power == -1):
+        if rest := _less_its_part(total, p * total):
+            return rest / total
+    if portion := Portion.of(p.sole):
+        for distribution in portion.distributions():
+            if addends := portion.rest_of(distribution, complement):
+                return add(addends)
     return None
 
 
@@ -263,6 +292,8 @@ def complement(p: Term) -> Term | None:
         return SoftmaxRest.term(graph, p)
     if p.exponent:
         return None
+    if rest := complement_of_portion(p):
+        return rest
     if atom is None:
         return _complement_of_product(p)
     match atom:

@@ -21,7 +21,7 @@ from onnx_stable._build.fused import has_fused_ops
 from onnx_stable._graph.constants import split_constant
 from onnx_stable._graph.dtypes import FLOAT64
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import SUMS
+from onnx_stable._graph.operators import SELECTING, SUMS
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import (
     cancels_along_an_axis,
@@ -37,8 +37,11 @@ from onnx_stable.rewriters.algebra.identities import (
     has_exact_log,
 )
 from onnx_stable.rewriters.algebra.masking import cancels_a_mask, has_opposed_masks, may_cancel_in
+from onnx_stable.rewriters.algebra.moves import AsIn
+from onnx_stable.rewriters.algebra.portions import Portion
 from onnx_stable.rewriters.algebra.reach import is_vast, reach
-from onnx_stable.rewriters.algebra.reading import read
+from onnx_stable.rewriters.algebra.reading import filled, read
+from onnx_stable.rewriters.algebra.reshaping import moved
 from onnx_stable.rewriters.algebra.scaling import (
     averaging_softmax,
     expanded,
@@ -172,16 +175,29 @@ def _switches_in(term: Term) -> list[Plain]:
 
 def added_to_one(root: Value, term: Term) -> Term | None:
     """t, for a log(1 + t) that is read as a sum of complements, which hides a small t."""
-    if root.op not in ("Log", "Log1p") or not isinstance(term.sole, Sum):
+    if root.op not in ("Log", "Log1p") or not _hides_its_one(term):
         return None
-    x, sign = without_casts(root.inputs[0]), 1
-    if root.op == "Log":
-        split = split_constant(x) if x.op in ("Add", "Sub") else None
-        if not split or split[0] != 1 or (x.op == "Sub" and x.inputs[0] is split[1]):
-            return None
-        x, sign = split[1], 1 if x.op == "Add" else -1
-    has_no_one = term.is_nonnegative and not any(each.is_constant for each in term.sole.terms)
-    return read(x) * sign if has_no_one else None
+    return _less_one(root.inputs[0]) if root.op == "Log" else read(root.inputs[0])
+
+
+def _less_one(total: Value) -> Term | None:
+    """t, for a 1 + t that may have been moved since."""
+    x = without_casts(total)
+    if x.op in SELECTING:
+        inner = _less_one(x.inputs[0])
+        return inner and moved(AsIn(x, (0,)), filled(inner, x.inputs[0]))
+    split = split_constant(x) if x.op in ("Add", "Sub") else None
+    if not split or split[0] != 1 or (x.op == "Sub" and x.inputs[0] is split[1]):
+        return None
+    return read(split[1]) * (1 if x.op == "Add" else -1)
+
+
+def _hides_its_one(term: Term) -> bool:
+    if isinstance(term.sole, Sum):
+        return term.is_nonnegative and not any(each.is_constant for each in term.sole.terms)
+    if isinstance(term.sole, Moved):
+        return any(map(_hides_its_one, term.sole.terms))
+    return any(power > 0 and Portion.of(atom) for atom, power in term.factors)
 
 
 def rounds_near_one(term: Term, *, is_magnified: bool = False) -> bool:

@@ -50,6 +50,7 @@ from onnx_stable.rewriters.algebra.rounding import (
     is_under_a_root,
     needs_its_digits_near_zero,
 )
+from onnx_stable.rewriters.algebra.scans import in_steps, scan_in
 from onnx_stable.rewriters.algebra.terms import (
     Group,
     Logistic,
@@ -78,6 +79,8 @@ def _prepared(evaluator: Evaluator, root: Value, term: Term) -> Term:
     if divides_out_its_own_error(term):
         raise Unsupported(CANCELLING_ERRORS)
     whole = filled(term, root)
+    if scan := scan_in(whole):
+        return in_steps(evaluator, whole, scan)
     return _with_exact_shifts(evaluator, whole) if cancels_a_shifted_mask(term) else whole
 
 
@@ -164,7 +167,7 @@ def stable_log(root: Value, term: Term, *, falls_back: bool = False) -> Value:
 
 def lost_mask(term: Term, built: Value) -> str:
     """The remark for a form that has a guard which gives NaN, beside a mask that the model adds."""
-    if isinstance(term.sole, Logistic) or mask_in(term).origin is Origin.INPUT:
+    if isinstance(term.sole, Logistic) or mask_in(term).origin is Origin.INPUT or scan_in(term):
         return ""
     return f"{PARTIAL} a mask that cancels may leave NaN" if may_give_up(built) else ""
 
@@ -179,6 +182,7 @@ def _fix(root: Value, term: Term, *, is_logged: bool, sign: int = 1) -> Fix:
             raise Unsupported(f"it takes {UNKNOWN_ERROR}")
         # The model's logarithm of a mask is infinite, and its limit is often the right value.
         is_in_doubt = bool(doubt) or (mask_in(term).is_logged and may_give_up(result))
+        is_in_doubt |= bool(scan_in(term))  # it gives up on a vast growth
         result *= sign
         if is_logged and builder_of(root).has("Where") and needs_its_digits_near_zero(root):
             result = without_subnormals(result)

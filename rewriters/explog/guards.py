@@ -11,26 +11,29 @@ from onnx_stable._build.builder import builder_of, where
 from onnx_stable._build.forms.elementwise import log1p
 from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dtypes import FLOAT16, FLOAT64, is_float
-from onnx_stable._graph.operators import ADDITIONS
+from onnx_stable._graph.operators import ADDITIONS, CASTING, EXPONENTIAL, SELECTING
 from onnx_stable._graph.values import Value
+from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.fallbacks import or_as_written
-from onnx_stable.rewriters.algebra.identities import complement
+from onnx_stable.rewriters.algebra.identities import complement, complement_of_portion
 from onnx_stable.rewriters.algebra.reading import (
     follows_exponential,
     is_read_through,
     log_argument,
     read,
 )
-from onnx_stable.rewriters.algebra.rounding import is_coarse
+from onnx_stable.rewriters.algebra.rounding import can_vanish, is_coarse
 from onnx_stable.rewriters.algebra.sites import log_fix, stable_value, value_fix
 from onnx_stable.rewriters.algebra.terms import Logistic, Sum, Term, plain
 from onnx_stable.rewriters.explog.differences import LOGS_OF_INCREMENTS
 from onnx_stable.rewriters.explog.logs import is_log_site
 from onnx_stable.rewriters.explog.ratios import is_logarithm
+from onnx_stable.rewriters.explog.remainders import CAN_CANCEL, cancels_a_site, unless_at_a_pole
 from onnx_stable.rewriters.half.large_results import Source, carried, small_source
 from onnx_stable.rewriters.rule import Example, Finder, Fix, LeftAlone, Rule, finds, one_of
 
-_OVERSHOOT = 1.2e-7
+_OVERSHOOT, _OVERSHOOT_OF_A_SUM = 1.2e-7, 1e-6
+_NEARBY = 8
 
 
 def _guarded_coarse_log(root: Value) -> Fix | None:
@@ -55,20 +58,35 @@ log_epsilon = Rule(
 
 
 def _can_go_negative(argument: Value) -> bool:
-    """1 - Sigmoid(x), with no epsilon or one that is smaller than the Sigmoid's overshoot."""
+    """1 - p, with no epsilon or one that is smaller than what the runtime's p can pass 1 by."""
     if argument.dtype == FLOAT64 or is_logarithm(argument) or not is_coarse(argument):
         return False
     term = read(argument)
     parts = term.sole.terms if isinstance(term.sole, Sum) else (term.unit,)
     rests = [part for part in parts if not part.is_constant]
-    if len(rests) != 1 or not isinstance(rests[0].sole, Logistic) or not term.is_nonnegative:
+    epsilon = sum(part.coefficient for part in parts if part.is_constant)
+    if not rests or not term.is_nonnegative:
+        return False
+    if _subtracts_a_portion(argument):
+        return epsilon <= _OVERSHOOT_OF_A_SUM * rests[0].coefficient
+    if len(rests) != 1 or not isinstance(rests[0].sole, Logistic):
         return False
     source: Value | None = argument
     while source and source.op != "Sigmoid":
         source = next(filter(follows_exponential, source.inputs), None)
     is_complement = source is not None and complement(read(source)) == rests[0].unit
-    epsilon = sum(part.coefficient for part in parts if part.is_constant)
     return is_complement and epsilon <= _OVERSHOOT * rests[0].coefficient
+
+
+def _subtracts_a_portion(argument: Value) -> bool:
+    """As 1 - cumsum(p) + eps does, with no clamp in between."""
+
+    def addends(value: Value) -> tuple[Value, ...]:
+        is_passed = value.op in SELECTING | CASTING | {"Neg"} or value.op in ADDITIONS
+        return value.inputs if is_passed else ()
+
+    parts = (read(each).unit for each in walk([argument], addends, _NEARBY))
+    return facts(argument).low < 0 and any(map(complement_of_portion, parts))
 
 
 @Rule(
@@ -78,7 +96,7 @@ def _can_go_negative(argument: Value) -> bool:
     fixes=Example("Log(1 - Sigmoid(x) + 1e-8)", x=[17.482065]),
     leaves="Log(1 - Sigmoid(x) + 1e-6)",
 )
-@finds("Log", "Sqrt", "Pow", if_model_has=["Sigmoid"])
+@finds("Log", "Sqrt", "Pow", if_model_has=EXPONENTIAL)
 def sigmoid_overshoot(root: Value) -> Fix | None:
     if root.op == "Pow" and not (uniform(root.inputs[1]) or 0) % 1:
         return None
@@ -107,15 +125,17 @@ def _one_plus(root: Value) -> Fix | LeftAlone | None:
 
 
 def _log1p_fix(root: Value, total: Value, x: Term) -> Fix:
+    can_cancel = cancels_a_site(total) and can_vanish(total) and builder_of(root).has("Where")
+
     def build() -> Value:
         small = stable_value(root, x)
         is_widened = root.dtype == FLOAT16 and builder_of(root).has("Where")
-        if not is_widened or facts(total).low > 0 or not follows_exponential(total):
-            return log1p(small)
-        # Further out, float32 could only make a wrong number of what float16 leaves infinite.
-        return or_as_written(root, where(abs(small) < 0.5, log1p(small), math.nan))
+        if is_widened and facts(total).low <= 0 and follows_exponential(total):
+            # Further out, float32 could only make a wrong number of what float16 leaves infinite.
+            return or_as_written(root, where(abs(small) < 0.5, log1p(small), math.nan))
+        return unless_at_a_pole(root, 1 + small, log1p(small)) if can_cancel else log1p(small)
 
-    return Fix(build, one_of(root.inputs[0], total))
+    return Fix(build, one_of(root.inputs[0], total), CAN_CANCEL if can_cancel else "")
 
 
 def _completes_log_add_exp(root: Value, x: Value) -> bool:

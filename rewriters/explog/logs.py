@@ -29,8 +29,9 @@ from onnx_stable.rewriters.algebra.reading import (
     read,
 )
 from onnx_stable.rewriters.algebra.reshaping import through_unit_axes
-from onnx_stable.rewriters.algebra.rounding import is_coarse
+from onnx_stable.rewriters.algebra.rounding import is_coarse, needs_its_digits_near_zero
 from onnx_stable.rewriters.algebra.scaling import split_extent
+from onnx_stable.rewriters.algebra.scans import shifted_back
 from onnx_stable.rewriters.algebra.sites import GROWING, log_fix, reach_at
 from onnx_stable.rewriters.algebra.terms import GAUSSIAN, Term, exp_of, holds_a, power_of_e
 from onnx_stable.rewriters.explog.barriers import barrier_after
@@ -85,10 +86,11 @@ def _log_of_exponentials(root: Value) -> _Site | None:
 
 
 def _is_of_a_winner(root: Value) -> bool:
-    """log(max(p)) is in range, but has to be one of the elements of a mended log(p)."""
+    """log(max(p)) is in range, but may need digits near 0, or be an element of a mended log(p)."""
     peak = without_casts(root.inputs[0])
     others = readers_of(peak.inputs[0]) if peak.op == "ReduceMax" else ()
-    return any(each.op == "Log" and _site_at(each) for each in others)
+    is_magnified = peak.op == "ReduceMax" and needs_its_digits_near_zero(root)
+    return is_magnified or any(each.op == "Log" and _site_at(each) for each in others)
 
 
 def _only_cancels(site: _Site) -> bool:
@@ -193,6 +195,16 @@ def _shifted_prefix_sums(root: Value) -> _Site | None:
     return None
 
 
+def _log_of_scan(root: Value) -> _Site | None:
+    """log(cumsum(exp(y - c))) + c, for a prefix sum c."""
+    for logarithm, c in (root.inputs, root.inputs[::-1]):
+        is_open = c.op in ("CumSum", "Pad") and logarithm.op in ("Add", "Log")
+        sums = _site_at(logarithm) if is_open else None
+        if sums and sums.sign == 1 and (term := shifted_back(sums.term, c)):
+            return _Site(root, term, total=sums.term)
+    return None
+
+
 def _negated_softplus(root: Value) -> _Site | None:
     """-log(1 + exp(-x))"""
     logarithm = root.inputs[0]
@@ -210,10 +222,10 @@ def _negated_softplus(root: Value) -> _Site | None:
 def _site_at(root: Value) -> _Site | None:
     if root.op == "Neg":
         return _negated_softplus(root)
-    if root.op in ("Sub", "Add"):
-        return _log_of_normaliser(root) or (
-            _shifted_prefix_sums(root) if root.op == "Add" else None
-        )
+    if root.op == "Add":
+        return _log_of_normaliser(root) or _shifted_prefix_sums(root) or _log_of_scan(root)
+    if root.op == "Sub":
+        return _log_of_normaliser(root)
     return _log_of_exponentials(root)
 
 
@@ -234,7 +246,8 @@ def _is_a_negated_log(value: Value) -> bool:
 
 def _is_site_around_log(root: Value) -> bool:
     operands = (x.op in _LEADING_TO_LOG or _is_a_negated_log(x) for x in root.inputs)
-    return any(operands) and bool(_site_at(root))
+    is_of_a_scan = any(x.op in ("CumSum", "Pad") for x in root.inputs)
+    return (is_of_a_scan or any(operands)) and bool(_site_at(root))
 
 
 def is_log_site(root: Value) -> bool:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 
+from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.idioms import squared
 from onnx_stable._build.builder import builder_of, where, without_subnormals
 from onnx_stable._graph.constants import is_fixed, split_constant
@@ -14,6 +15,7 @@ from onnx_stable._graph.dtypes import is_float
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import CASTING, EXPONENTIAL, POINTWISE, SELECTING
 from onnx_stable._graph.values import Value
+from onnx_stable.rewriters.algebra.cancelling import may_lose_digits
 from onnx_stable.rewriters.algebra.doubts import doubt_in
 from onnx_stable.rewriters.algebra.evaluation import Evaluator, evaluator_for
 from onnx_stable.rewriters.algebra.fallbacks import half_its_digits, or_as_written
@@ -34,6 +36,7 @@ from onnx_stable.rewriters.rule import Fix, finds
 
 _MAGNIFYING = ("Div", "Log", "Pow", "Reciprocal", "ReduceLogSum", "Sqrt")
 _OF_THE_FIRST = SELECTING | CASTING | {"Abs", "Div", "Neg", "Pow", "Relu"}
+CAN_CANCEL = f"{PARTIAL} its subtraction can still cancel"
 _UNMASKED_SIZE = 64.0  # of logarithms once their masks are off, for the rounding that they leave
 
 
@@ -43,13 +46,16 @@ def _is_epsilon_added(value: Value) -> bool:
 
 
 @memoized
-def _cancels_a_site(value: Value) -> bool:
+def cancels_a_site(value: Value) -> bool:
     if not can_cancel(value) or _is_epsilon_added(value):
         return False
-    builder = builder_of(value)
-    if builder.is_site(value):  # but for masks, its own form has kept the digits
-        return is_site_for_its_masks(value)
-    return any(builder.is_site(site) for each in value.inputs for site in sites_behind(each))
+    if builder_of(value).is_site(value):  # its own form has kept the digits, if an identity could
+        return is_site_for_its_masks(value) or may_lose_digits(read(value), True)
+    return any(map(_follows_a_site, value.inputs))
+
+
+def _follows_a_site(value: Value) -> bool:
+    return any(map(builder_of(value).is_site, sites_behind(value)))
 
 
 def _carriers(value: Value) -> tuple[Value, ...]:
@@ -64,7 +70,7 @@ def _carriers(value: Value) -> tuple[Value, ...]:
 def _differences_in(value: Value) -> frozenset[Value]:
     if not follows_exponential(value) or is_site(value):
         return frozenset()
-    if _cancels_a_site(value):
+    if cancels_a_site(value):
         return frozenset([value])
     return frozenset().union(*map(_differences_in, _carriers(value)))
 
@@ -76,7 +82,7 @@ def _has_an_identity(difference: Value) -> bool:
 
 def _with_its_rounding(evaluator: Evaluator, difference: Value) -> Value:
     first, *others = (abs(evaluator.factor(each)) + least_size(each) for each in difference.inputs)
-    size = _UNMASKED_SIZE if evaluator.builder.is_site(difference) else sum(others, first)
+    size = _UNMASKED_SIZE if is_site_for_its_masks(difference) else sum(others, first)
     return evaluator.factor(difference) + half_its_digits(difference, size, evaluator.dtype)
 
 
@@ -87,7 +93,7 @@ def _recomputed(evaluator: Evaluator, value: Value, is_moved: bool) -> Value:
         return value
     if not any(is_moved or _has_an_identity(each) for each in _differences_in(value)):
         return evaluator.factor(value)
-    if not _cancels_a_site(value):
+    if not cancels_a_site(value):
         count = len(value.inputs) if value.op in POINTWISE else 1  # the rest are indices or axes
         operands = [_recomputed(evaluator, each, is_moved) for each in value.inputs[:count]]
         if value.op in CASTING:
@@ -118,8 +124,27 @@ def _magnified_remainder(root: Value) -> Fix | None:
         operands[root.op == "Div"] = where(is_noise, math.nan, held)
         return or_as_written(root, evaluator.builder.repeat(root, operands))
 
-    remark = "" if is_exact else f"{PARTIAL} its subtraction can still cancel"
-    return Fix(build, lambda value: bool(_differences_in(value)), remark)
+    return Fix(build, lambda value: bool(_differences_in(value)), "" if is_exact else CAN_CANCEL)
+
+
+def unless_at_a_pole(root: Value, distance: Value, result: Value) -> Value:
+    """The model's own value, where the distance from 1 has less than half of its digits."""
+    is_clear = distance > half_its_digits(root, 2, distance.dtype)
+    return or_as_written(root, where(is_clear, result, math.nan))
+
+
+@finds("Atanh", if_model_has=EXPONENTIAL)
+def _atanh_of_a_site(root: Value) -> Fix | None:
+    """It is the logarithm of 1 - abs(x), as far as its digits go."""
+    x, builder = root.inputs[0], builder_of(root)
+    if not (_follows_a_site(x) and facts(x).size > 1 - EPSILON and builder.has("Where")):
+        return None
+
+    def build() -> Value:
+        wide = builder.widened(x)
+        return unless_at_a_pole(root, 1 - abs(wide), builder.repeat(root, [wide]))
+
+    return Fix(build, remark=CAN_CANCEL)
 
 
 def _source_at(root: Value) -> Source | None:
@@ -127,4 +152,4 @@ def _source_at(root: Value) -> Source | None:
     return Source(fix, root.op not in (*LOGARITHMS, "Sqrt")) if isinstance(fix, Fix) else None
 
 
-REMAINDERS = (_magnified_remainder, carried(_source_at))
+REMAINDERS = (_magnified_remainder, _atanh_of_a_site, carried(_source_at))

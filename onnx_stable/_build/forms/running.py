@@ -22,6 +22,7 @@ _WIDEST_WINDOW = 32
 _MOST_ROUNDS = 3
 _STRIDES = (1, 8, 64, 1024, 32768)  # of the rounds along an axis of unknown length
 _HALF_MARGIN = 3e-5
+_ORDINARY_DECAY = 32.0  # whose rounding leaves 2e-6
 
 
 class Partial(NamedTuple):
@@ -44,6 +45,14 @@ class Partial(NamedTuple):
         terms = self.mantissa * exp(self.level - floor(saturated(peak)))
         total = builder.reduce("ReduceSum", terms, along, False)
         return Partial(total, builder.drop_axes(peak, along, False))
+
+    def decayed(self, rates: Value, axis: int) -> tuple[Partial, Value]:
+        """The sum of a window that runs back in time, and the total of its rates."""
+        builder = builder_of(rates)
+        since = builder.op("CumSum", rates, builder.constant(axis, INT64), exclusive=1)
+        mantissa, peak = Partial(self.mantissa, self.level + since).summed(axis)
+        total = builder.reduce("ReduceSum", rates, Axes.of((axis,), shape_of(rates)), False)
+        return Partial(mantissa, floor(peak)), total
 
     def as_scaled(self) -> Scaled:
         return Scaled(self.mantissa, self.level, tame=True)
@@ -100,8 +109,7 @@ def cumulative_sum(x: Scaled, axis: int, *, exclusive: bool, reverse: bool) -> S
     builder, terms = builder_of(x.any_part), scaled.multiply_out(x)
     (axis,) = builder.from_front((axis,), rank_of(terms))
     exact = _by_windows(x, axis, exclusive=exclusive, reverse=reverse)
-    length = length_along(shape_of(terms), Axes((axis,)))
-    if not builder.target.control_flow or (length is not None and length <= FEW_TERMS):
+    if _is_always_exact(terms, axis):
         return named("CumSumExp", exact, x)
     along = builder.constant(axis, INT64)
     sums, sizes = (
@@ -114,8 +122,41 @@ def cumulative_sum(x: Scaled, axis: int, *, exclusive: bool, reverse: bool) -> S
     return named("CumSumExp", result, x)
 
 
-def _by_windows(x: Scaled, axis: int, *, exclusive: bool, reverse: bool) -> Scaled:
-    """Each round adds up a window of w sums, so that after round r each holds w^r terms."""
+def decayed_sum(x: Scaled, rates: Value, axis: int) -> Scaled:
+    """h[t] = exp(rates[t]) h[t - 1] + x[t]. Once the decay is out of range, no rates cancel."""
+    builder, ends = builder_of(rates), ((0, 1), (1, END))
+    # The first decays nothing, so a lone rate that is broadcast must not either.
+    (own,) = builder.from_front((axis,), rank_of(rates))
+    first, others = (builder.slice(rates, own, *each) for each in ends)
+    rates = assume_shape(builder.op("Concat", clip(first, 0, 0), others, axis=own), shape_of(rates))
+    x = Scaled(x.mantissa, builder.spread(x.scale_or_zero(), rates), x.tame)
+    rates = builder.spread(rates, scaled.level(x))
+    (axis,) = builder.from_front((axis,), rank_of(rates))
+    # A vast growth could undo decays whose sum has overflowed.
+    bounded = where(rates > math.sqrt(largest(rates.dtype)), math.nan, rates)
+    exact = _by_windows(x, axis, exclusive=False, reverse=False, rates=bounded)
+    if _is_always_exact(rates, axis):
+        return named("CumSumExp", exact, x)
+    along = builder.constant(axis, INT64)
+    decay = builder.op("CumSum", rates, along)
+    terms = scaled.multiply_out(x, decay)
+    sums, sizes = (builder.op("CumSum", each, along) for each in (terms, abs(terms)))
+    trusted = is_trusted(sizes) & (sizes < largest(sizes.dtype)) & (abs(decay) < _ORDINARY_DECAY)
+    return named("CumSumExp", quick_if(trusted, Scaled(sums, decay), exact), x)
+
+
+def _is_always_exact(terms: Value, axis: int) -> bool:
+    length = length_along(shape_of(terms), Axes((axis,)))
+    return not builder_of(terms).target.control_flow or (length is not None and length <= FEW_TERMS)
+
+
+def _by_windows(
+    x: Scaled, axis: int, *, exclusive: bool, reverse: bool, rates: Value | None = None
+) -> Scaled:
+    """Each round adds up a window of w sums, so that after round r each holds w^r terms.
+
+    With `rates`, each also holds the total of its own, by which it decays those before it.
+    """
     terms = Partial.of(x)
     builder, shape = builder_of(terms.level), shape_of(terms.level)
     # A zero stands before the first term, and whatever reaches back too far reads it.
@@ -123,6 +164,10 @@ def _by_windows(x: Scaled, axis: int, *, exclusive: bool, reverse: bool) -> Scal
     zero = (builder.constant(n, slab.dtype) for n in (0, -largest(slab.dtype)))
     pairs = zip((builder.spread(each, slab) for each in zero), terms, strict=True)
     sums = Partial(*(builder.op("Concat", *(p[::-1] if reverse else p), axis=axis) for p in pairs))
+    if rates:
+        rates = builder.op(
+            "Concat", builder.spread(builder.constant(0, slab.dtype), slab), rates, axis=axis
+        )
     known = length_along(shape, Axes((axis,)))
     positions, length = _positions(sums.level, axis, known)
     for window_steps in _windows(positions, known):
@@ -132,7 +177,10 @@ def _by_windows(x: Scaled, axis: int, *, exclusive: bool, reverse: bool) -> Scal
         else:
             earlier = where(positions < steps, 0, positions - steps)
         window = Partial(*(builder.op("Gather", each, earlier, axis=axis) for each in sums))
-        sums = window.summed(axis - (axis < 0))
+        if rates:
+            sums, rates = window.decayed(builder.op("Gather", rates, earlier, axis=axis), axis)
+        else:
+            sums = window.summed(axis - (axis < 0))
     start, end = (0, -1) if exclusive != reverse else (1, END)
     trimmed = (builder.slice(each, axis, start, end) for each in sums)
     mantissa, level = (assume_shape(each, shape) for each in trimmed)

@@ -1,0 +1,100 @@
+"""A linear recurrence that is written with prefix sums stays right over long decays and resets."""
+
+import numpy as np
+import pytest
+from harness import assert_all_right, assert_fixed, rewritten, run, runs_of
+from sketch import F16, F32, F64, exp, log, op, sketch
+
+import onnx_stable
+
+
+def running(x):
+    return op.CumSum(x, np.int64(1))
+
+
+def log_of_running(x):
+    """As PyTorch exports logcumsumexp."""
+    peak = x.max(1)
+    return log(running(exp(x - peak))) + peak
+
+
+def from_a_first_state(a, y):
+    first, others = op.Slice(y, [0], [1], [1]), op.Slice(y, [1], [2**31], [1])
+    c = op.Pad(running(op.Slice(a, [1], [2**31], [1])), [0, 1, 0, 0])
+    return exp(c + log_of_running(op.Concat(first, others, axis=1) - c))
+
+
+FORMS = {
+    "divided": lambda a, y: running(exp(y) / exp(running(a))) * exp(running(a)),
+    "with the signs turned": lambda a, y: running(exp(y) * exp(running(-a))) / exp(running(-a)),
+    "in logarithms": lambda a, y: exp(running(a) + log(running(exp(y - running(a))))),
+    "shifted by the maximum": lambda a, y: exp(running(a) + log_of_running(y - running(a))),
+    "from a first state": from_a_first_state,
+}
+
+
+def feeds_of(length, dtype=F32):
+    rng = np.random.default_rng(0)
+    a = -rng.random((5, length)) * [[0.1], [60], [0.1], [0.1], [0.1]]
+    a[2:, 2::5] = [[-3000], [max(-1e9, np.finfo(dtype).min)], [-np.inf]]
+    return {"a": a.astype(dtype), "y": rng.normal(size=a.shape).astype(dtype)}
+
+
+def states(a, x):
+    """Step by step in extended precision, where nothing cancels."""
+    a, x = np.broadcast_arrays(a.astype(np.longdouble), x.astype(np.longdouble))
+    found = [x[:, 0]]
+    for t in range(1, a.shape[1]):
+        found.append(np.exp(a[:, t]) * found[-1] + x[:, t])
+    return np.stack(found, 1).astype(F64)
+
+
+def assert_follows_the_recurrence(model, feeds, mode):
+    want = states(feeds["a"], np.exp(feeds["y"].astype(np.longdouble)))
+    result = rewritten(model, mode)
+    assert not any("partial" in site.after for site in result.sites)
+    for outputs in runs_of(result, feeds, mode):
+        assert_all_right(outputs, [want], feeds)
+
+
+@pytest.mark.parametrize(("length", "declared"), [(6, 6), (70, 70), (70, "steps")])
+@pytest.mark.parametrize("form", FORMS)
+def test_long_decays_and_resets(form, length, declared, mode):
+    model = sketch(FORMS[form], shape=("rows", declared))
+    assert_follows_the_recurrence(model, feeds_of(length), mode)
+
+
+@pytest.mark.parametrize("dtype", [F16, F64])
+@pytest.mark.parametrize("form", ["divided", "shifted by the maximum"])
+def test_other_types(form, dtype, mode):
+    model = sketch(FORMS[form], dtype, shape=("rows", 20))
+    assert_follows_the_recurrence(model, feeds_of(20, dtype), mode)
+
+
+def test_mild_decays_take_the_quick_way_to_the_same_values(mode):
+    feeds = {name: each[:1] for name, each in feeds_of(70).items()}
+    assert_follows_the_recurrence(sketch(FORMS["divided"], shape=(1, 70)), feeds, mode)
+
+
+def test_signed_inputs_in_channels_that_share_a_decay(mode):
+    model = sketch(
+        lambda a, x: running(x / exp(running(a))) * exp(running(a)), a=(2, 12, 1), x=(2, 12, 3)
+    )
+    rng = np.random.default_rng(0)
+    feeds = {"a": rng.uniform(-40, 1, (2, 12, 1)), "x": rng.normal(size=(2, 12, 3))}
+    assert_fixed(model, {name: each.astype(F32) for name, each in feeds.items()}, mode)
+
+
+@pytest.mark.parametrize(
+    ("rates", "inputs"), [((2, 1), (2, 9)), ((0, 9), (0, 9)), ((2, 0), (2, 0))]
+)
+def test_a_lone_rate_decays_nothing_and_empty_tensors_run(rates, inputs, mode):
+    model = sketch(FORMS["divided"], a=("rows", "rates"), y=("rows", "steps"))
+    feeds = {"a": np.full(rates, -2, F32), "y": np.ones(inputs, F32)}
+    for outputs in runs_of(rewritten(model, mode), feeds, mode):
+        assert_all_right(outputs, run(model, feeds), feeds)
+
+
+@pytest.mark.parametrize("form", ["divided", "shifted by the maximum"])
+def test_it_is_verified(form):
+    assert onnx_stable.rewrite(sketch(FORMS[form], shape=(2, 12)), verify=True).verification.passed
