@@ -12,7 +12,7 @@ from onnx_stable._build.forms import scaled
 from onnx_stable._build.forms.scaled import Scaled
 from onnx_stable._build.fused import labelled
 from onnx_stable._graph.dims import Axes
-from onnx_stable._graph.dtypes import INT64
+from onnx_stable._graph.dtypes import FLOAT64, INT64
 from onnx_stable._graph.formats import largest, smallest_normal
 from onnx_stable._graph.shapes import assume_shape, rank_of, shape_of
 from onnx_stable._graph.values import Value
@@ -49,7 +49,10 @@ class Partial(NamedTuple):
     def decayed(self, rates: Value, axis: int) -> tuple[Partial, Value]:
         """The sum of a window that runs back in time, and the total of its rates."""
         builder = builder_of(rates)
-        since = builder.op("CumSum", rates, builder.constant(axis, INT64), exclusive=1)
+        # The float16 converter puts the Casts of a float32 CumSum outside its branch.
+        wide = builder.cast(rates, FLOAT64) if builder.target.control_flow else rates
+        since = builder.op("CumSum", wide, builder.constant(axis, INT64), exclusive=1)
+        since = builder.cast(since, rates.dtype)
         mantissa, peak = Partial(self.mantissa, self.level + since).summed(axis)
         total = builder.reduce("ReduceSum", rates, Axes.of((axis,), shape_of(rates)), False)
         return Partial(mantissa, floor(peak)), total
