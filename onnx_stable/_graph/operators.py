@@ -57,6 +57,8 @@ class Op:
     decides: bool = False  # the result jumps: a comparison, an index or a whole number
     sums: bool = False  # it adds up many terms
     is_exponential: bool = False  # whatever its input is, it starts an exponential term
+    levels_off: bool = False  # somewhere it is flat enough to round unequal inputs together
+    keeps_small: bool = False  # near 0 it is a multiple of its input, and so has no more digits
     multiplies: bool = False  # it can leave the range of its type with no exponential before it
     is_heavy: bool = False  # it costs more than reading its input
     narrow_inputs: float = math.inf  # how many may be half precision; the rest are coordinates
@@ -71,19 +73,23 @@ _EACH, _BROADCAST, _ALONG, _REDUCE = Layout.EACH, Layout.BROADCAST, Layout.ALONG
 _ROWS = {
     "Identity": Op(_EACH, 1, moves=True, is_exact=True),
     "Abs Neg Relu Clip": Op(_EACH, 1, is_exact=True),
-    "LeakyRelu": Op(_EACH, 1),
+    "LeakyRelu": Op(_EACH, 1, keeps_small=True),
     "Sqrt": Op(_EACH, 0.5),
     "Reciprocal": Op(_EACH, -1),
     "Ceil Floor Round Not": Op(_EACH, is_exact=True, decides=True),
     "IsInf IsNaN": Op(_EACH, 0, is_exact=True, decides=True),
     "Sign": Op(_EACH, range=_UNIT, is_exact=True, decides=True),
-    "Cast Acos Acosh Asin Asinh Atan Atanh Celu Elu Gelu Log Mish PRelu Selu Tan": Op(_EACH),
+    "Cast Acos Acosh Gelu Log Mish PRelu": Op(_EACH),
+    "Asin Asinh Atanh Tan": Op(_EACH, keeps_small=True),
+    "Atan Celu Elu Selu": Op(_EACH, levels_off=True, keeps_small=True),
     "HardSwish Swish ThresholdedRelu": Op(_EACH),
-    "Cos Sin Softsign": Op(_EACH, range=_UNIT),
+    "Cos": Op(_EACH, range=_UNIT, levels_off=True),
+    "Sin Softsign": Op(_EACH, range=_UNIT, keeps_small=True),
     "HardSigmoid": Op(_EACH, range=_FRACTION),
-    "Exp Sinh": Op(_EACH, is_exponential=True),
+    "Exp": Op(_EACH, is_exponential=True),
+    "Sinh": Op(_EACH, is_exponential=True, keeps_small=True),
     "Cosh": Op(_EACH, range=(1.0, math.inf), is_exponential=True),
-    "Erf Tanh": Op(_EACH, range=_UNIT, is_exponential=True),
+    "Erf Tanh": Op(_EACH, range=_UNIT, is_exponential=True, keeps_small=True),
     "Sigmoid": Op(_EACH, range=_FRACTION, is_exponential=True),
     "Softplus": Op(_EACH, range=_NONNEGATIVE, is_exponential=True),
     "Erfc Expm1 SoftplusGrad": Op(_EACH, is_exponential=True, is_leftover=True),
@@ -102,7 +108,7 @@ _ROWS = {
     "CumSum": Op(_ALONG, 1, sums=True, inside=Inside.RUNNING),
     "CumProd": Op(_ALONG, sums=True, multiplies=True, inside=Inside.RUNNING),
     "Softmax": Op(_ALONG, range=_FRACTION, sums=True, is_exponential=True),
-    "LogSoftmax": Op(_ALONG, range=(-math.inf, 0.0), sums=True),
+    "LogSoftmax": Op(_ALONG, range=(-math.inf, 0.0), sums=True, levels_off=True),
     "ReduceMax ReduceMin": Op(_REDUCE, 1, is_exact=True),
     "ReduceSum": Op(_REDUCE, 1, sums=True),
     "ReduceMean": Op(_REDUCE, 1, sums=True, inside=Inside.SUM),
@@ -176,6 +182,7 @@ PRODUCTS, NORMS = _laid_out(Layout.PRODUCT), _laid_out(Layout.NORM)
 MOVING = family(lambda op: op.moves)
 EXPONENTIAL = family(lambda op: op.is_exponential)
 MULTIPLYING = family(lambda op: op.multiplies)
+KEEPING_SMALL = family(lambda op: op.keeps_small)
 LEFTOVERS = family(lambda op: op.is_leftover)
 COMPARING = family(lambda op: op.layout is _BROADCAST and op.degree == 0)
 RANKING = frozenset(["ArgMax", "ArgMin", "Hardmax", "TopK"])

@@ -18,7 +18,6 @@ from onnx_stable._truth.balls import Doubt
 _JITTER = 2.0**-50
 _SWALLOWED = 2.0**-43  # for a sum with so small an addend, and a function that has levelled off
 _FAR = 1e280  # stands for what float64 cannot hold
-_LEVELLING = ("Atan", "Celu", "Cos", "Elu", "LogSoftmax", "Selu")  # flat somewhere, as exp is
 
 
 def hashed(array: Array, seed: int) -> Array:
@@ -40,7 +39,7 @@ def _rounding(step: Node, operands: list[Any], result: Any) -> tuple[Any, Any]:
         is_exact = (result - x == y) & (result - y == x)
         is_swallowed = np.minimum(abs(x), abs(y)) < _SWALLOWED * abs(result)
         return is_exact, np.where(is_swallowed, _SWALLOWED * np.sign(x) * np.sign(y), -_JITTER)
-    if traits(step.op).is_exponential or step.op in _LEVELLING:
+    if traits(step.op).is_exponential or traits(step.op).levels_off:
         is_exact = x == 0 if step.op in POINTWISE else False
         is_exact |= step.op in ("Celu", "Elu") and x > 0
         outward = np.sign(x) if step.op == "Exp" else 1 if step.op == "Cosh" else -1

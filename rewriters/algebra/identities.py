@@ -161,7 +161,7 @@ def _named_pair(a: Term, b: Term) -> Term | None:
         if rest := _less_its_part(*pair):
             return common * rest * sign
     from_one = a.is_constant and b.is_exponential and b.is_nonnegative and not reach(b).large
-    if (from_one and _has_digits_near_one(b)) or (has_exact_log(a) and has_exact_log(b)):
+    if (from_one and has_digits_near_one(b)) or (has_exact_log(a) and has_exact_log(b)):
         # exp(a) - exp(b) and exp(b) - exp(a) share one atom, so that they can cancel.
         # The order is the model's, which decides the sign of a 0, and so of a pole.
         if graph.memo[_named_pair].setdefault(frozenset((a, b)), a) != a:
@@ -209,7 +209,7 @@ def _mirrored_softplus(a: Term, b: Term) -> Term | None:
 
 
 @memoized
-def _has_digits_near_one(term: Term) -> bool:
+def has_digits_near_one(term: Term) -> bool:
     """Does its logarithm? That of a quotient or a total is only right to a rounding of 1."""
     return all(
         isinstance(atom, SoftmaxRest)
@@ -217,7 +217,7 @@ def _has_digits_near_one(term: Term) -> bool:
             power > 0
             and not isinstance(atom, Cumulative | MatMul | Softmax | Softplus | Sum)
             and not (isinstance(atom, Reduced) and atom.op in SUMS)
-            and all(map(_has_digits_near_one, atom.operands))
+            and all(map(has_digits_near_one, atom.operands))
         )
         for atom, power in term.factors
         if atom.is_exponential

@@ -10,7 +10,7 @@ from onnx_stable._build.builder import builder_of
 from onnx_stable._build.forms.scaled import is_switch
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.operators import SELECTING
-from onnx_stable._graph.shapes import positions_taken, softmax_axes
+from onnx_stable._graph.shapes import positions_taken
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import lines_up
 from onnx_stable.rewriters.algebra.moves import AsIn
@@ -54,9 +54,6 @@ class Portion(NamedTuple):
     def distributions(self) -> Iterator[Term]:
         """What it may be a part of, if that adds up to 1."""
         source, _ = _selection(self.inner, self.axes) or (self.inner, None)
-        for x, _ in source.exponent:
-            if x.op == "LogSoftmax" and softmax_axes(x) == self.axes:
-                yield power_of_e(x)
         for atom, power in source.factors:
             if isinstance(atom, Softmax) and atom.axes == self.axes:
                 yield atom.as_term()

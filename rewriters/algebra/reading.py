@@ -45,6 +45,7 @@ from onnx_stable.rewriters.algebra import contractions
 from onnx_stable.rewriters.algebra.cancelling import divides_by_its_own_part
 from onnx_stable.rewriters.algebra.identities import add, as_odds, logistic, reduce, simplify
 from onnx_stable.rewriters.algebra.limits import limited, magnitude
+from onnx_stable.rewriters.algebra.log_shares import with_its_shares
 from onnx_stable.rewriters.algebra.moves import AsIn, move_of
 from onnx_stable.rewriters.algebra.reach import Degree, peaks_along, reach
 from onnx_stable.rewriters.algebra.rectifiers import hides_a_lost_sign
@@ -196,7 +197,7 @@ def log_argument(root: Value) -> Term | None:
     try:
         term = summed(root) if root.op == "ReduceLogSum" else read(root.inputs[0])
         if root.op == "Log1p":
-            term = add([term, Term(root.graph)])
+            term = add([with_its_shares(term, whole), Term(root.graph)])
     except Unsupported:
         return None
     return (as_odds(term) or term) if term.is_exponential else None
@@ -228,7 +229,7 @@ def _exp(value: Value) -> Term:
 
 @_reads("Expm1")
 def _expm1(value: Value) -> Term:
-    return add([exp_of(value.inputs[0]), -_one(value)])
+    return add([with_its_shares(exp_of(value.inputs[0]), whole), -_one(value)])
 
 
 @_reads("Cosh", "Sinh")
@@ -409,6 +410,8 @@ def _sum(value: Value) -> Term | None:
         return None  # what 1 - prod(x) loses is lost in x, where a pattern looks for it
     if value.op == "Sub":
         terms[1] = -terms[1]
+    if len({term.coefficient > 0 for term in terms}) > 1:
+        terms = [with_its_shares(term, whole) for term in terms]
     total = add(terms) * (1 / len(terms) if value.op == "Mean" else 1)
     return _if_exponential(total, total, *terms)
 
@@ -461,6 +464,22 @@ def summed(value: Value) -> Term:
         inner = simplify(magnitude(inner) ** 2)
     op = "ReduceMean" if value.op == "ReduceMean" else "ReduceSum"
     return reduce(op, filled(inner, source), reduction_axes(value), keeps_dims(value))
+
+
+@_reads("LpNormalization")
+def _unit_length(value: Value) -> Term | None:
+    """Of what can overflow and is no activation. Its 0 / 0 is 0, which a fallback has to keep."""
+    source, order = value.inputs[0], float(value.attribute("p", 2))
+    inner = whole(source)
+    is_bare = all(atom.is_exponential for atom, _ in inner.factors) or source.op == "Div"
+    if not (is_bare and reach(inner).large is Degree.BADLY and builder_of(value).has("Where")):
+        return None
+    axes = Axes.of((value.attribute("axis", -1),), shape_of(value))
+    powers = simplify(magnitude(inner) ** order)
+    total = reduce("ReduceSum", powers, axes, True)
+    if inner.is_nonnegative:  # as a share it is shifted before it is squared
+        return simplify(powers / total) ** (1 / order)
+    return inner / total ** (1 / order)
 
 
 @_reads("GlobalAveragePool")

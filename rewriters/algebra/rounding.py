@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Set
 
-from onnx_stable._analysis.facts import facts
+from onnx_stable._analysis.facts import facts, holds_fractions
 from onnx_stable._analysis.safeguards import readers_of, results_of
-from onnx_stable._graph.constants import uniform
+from onnx_stable._graph.constants import is_fixed, uniform
 from onnx_stable._graph.dtypes import HALVES
 from onnx_stable._graph.formats import largest
 from onnx_stable._graph.memo import memoized
@@ -14,6 +14,7 @@ from onnx_stable._graph.operators import (
     ADDITIONS,
     BROADCASTING,
     COMPARING,
+    KEEPING_SMALL,
     MOVING,
     PRODUCTS,
     REDUCING,
@@ -45,7 +46,7 @@ from onnx_stable.rewriters.spellings import multiple
 
 _MOST_VISITED, _NEARBY = 32, 4
 KEEPING_ERROR = (SAME_SHAPE | BROADCASTING | REDUCING | MOVING) - COMPARING - {"Log"}
-_KEEPING_SMALL = SCALING | REDUCING | {"Max", "Min", "Pow"}
+_KEEPING_SMALL = SCALING | REDUCING | MOVING | KEEPING_SMALL | {"CumSum", "Max", "Min", "Pow"}
 EPSILON = 1e-3  # a floor or an addend below this still lets an error be magnified
 
 
@@ -94,17 +95,26 @@ def needs_its_digits_near_zero(value: Value) -> bool:
 
     So is its expm1, as in log(1 - exp(log(p))). Or is it over what is 0 with it: log(p) / (1 - p)?
     """
-    found = results_of(value, _KEEPING_SMALL, _MOST_VISITED)
+    found = _small_with(value)
     powers = (x for each in found for x in readers_of(each) if x.op in ("Exp", "Expm1"))
     gaps = (x for power in powers for x in (power, *readers_of(power)))
-    found += [
-        x
-        for gap in gaps
-        if isinstance(read(gap).sole, Difference)
-        for x in results_of(gap, _KEEPING_SMALL, _MOST_VISITED)
-    ]
+    found += [x for gap in gaps if isinstance(read(gap).sole, Difference) for x in _small_with(gap)]
     readers = ((node, x) for x in found for node in x.readers)
     return any(magnifies(n, x) or _is_over_a_zero(n) or _is_lifted(n, x) for n, x in readers)
+
+
+def _small_with(value: Value) -> list[Value]:
+    def results(each: Value) -> Iterator[Value]:
+        made = (x.same for node in each.readers for x in node.outputs)
+        return (x for x in made if x.op in _KEEPING_SMALL or adds_up_groups(x))
+
+    return walk([value.same], results, _MOST_VISITED)
+
+
+def adds_up_groups(product: Value) -> bool:
+    """By a table of fractions. Any other matrix is a layer."""
+    tables = filter(is_fixed, product.inputs) if product.op == "MatMul" else ()
+    return any(map(holds_fractions, tables))
 
 
 def is_under_a_root(value: Value) -> bool:

@@ -179,18 +179,8 @@ def _scaled_factor(evaluator: Evaluator, atom: Atom, power: float) -> Scaled:
         return Scaled(None, evaluator.log(atom.as_term()))
     whole = _scaled_atom(evaluator, atom)
     if evaluator.is_noisy and cancels_along_an_axis(atom):
-        return scaled.with_noise(whole, [_scaled_atom(evaluator, _of_magnitudes(atom))])
+        return scaled.with_noise(whole, [_scaled_atom(evaluator, atom.with_operands(magnitude))])
     return whole
-
-
-def _of_magnitudes(total: Atom) -> Atom:
-    graph, sizes = total.graph, [*map(magnitude, total.operands)]
-    match total:
-        case Reduced(op, _, axes, keep):
-            return Reduced.of(graph, op, *sizes, axes, keep)
-        case Cumulative(_, axis, exclusive, reverse):
-            return Cumulative.of(graph, *sizes, axis, exclusive, reverse)
-    return MatMul.of(graph, *sizes)
 
 
 @memoized

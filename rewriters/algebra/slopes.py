@@ -17,9 +17,15 @@ from onnx_stable.rewriters.algebra.cancelling import may_lose_digits
 from onnx_stable.rewriters.algebra.doubts import doubt_in, has_rounded_ends
 from onnx_stable.rewriters.algebra.identities import add, complement, reduce
 from onnx_stable.rewriters.algebra.reach import Degree, reach
-from onnx_stable.rewriters.algebra.reading import follows_exponential, read, whole
+from onnx_stable.rewriters.algebra.reading import (
+    filled,
+    follows_exponential,
+    log_argument,
+    read,
+    whole,
+)
 from onnx_stable.rewriters.algebra.rounding import is_coarse
-from onnx_stable.rewriters.algebra.terms import Difference, Reduced, Term, exponential
+from onnx_stable.rewriters.algebra.terms import Difference, Reduced, Softmax, Term, exponential
 from onnx_stable.rewriters.spellings import Multiple, multiple, sums
 
 if TYPE_CHECKING:
@@ -83,11 +89,13 @@ def sharpened(evaluator: Evaluator, power: Term) -> Term:
 
 
 def with_exact_shares(evaluator: Evaluator, power: Term) -> Term:
-    """exp(t), with any LogSoftmax in t computed anew: for a winner, the operator gives just 0."""
+    """exp(t), with any log-softmax in t computed anew: for a winner, the usual forms give 0."""
 
     def anew(t: Value) -> Value | None:
         if t.op == "LogSoftmax" and softmax_axes(t).onward_from is None:
             return log_of_shares(Scaled(None, evaluator.lift(t.inputs[0])), softmax_axes(t))
+        if (logged := log_argument(t)) and isinstance(logged.sole, Softmax):
+            return replace(evaluator, keeps_small=True).log(filled(logged, t))
         if t.op in CASTING:
             return anew(t.inputs[0])
         inner = anew(t.inputs[0]) if t.op in SELECTING or t.op == "Neg" else None
@@ -112,7 +120,7 @@ def width_of(evaluator: Evaluator, first: Term, second: Term) -> Value | None:
     can_underflow = any(follows_exponential(x) for x, _ in (*first.exponent, *second.exponent))
     if not (exact or can_underflow):
         return None
-    a, b = evaluator.exponent(first), evaluator.exponent(second)
+    a, b = (evaluator.exponent(with_exact_shares(evaluator, each)) for each in (first, second))
     width = where(abs(a - b) + abs(exact) < 1, exact, a - b) if exact else a - b
     if evaluator.is_noisy and has_rounded_ends(first, second):
         width += (abs(a) + abs(b)) * (format_of(width.dtype) or DOUBLE).roundoff

@@ -179,6 +179,7 @@ class Atom:
     is_wide: bool
     is_simple: bool
     height: int  # how deep sums nest inside it
+    fields: tuple[Any, ...]
     operands: tuple[Term, ...]
 
     @classmethod
@@ -187,6 +188,7 @@ class Atom:
         if (atom := known.get(fields)) is None:
             atom = known[fields] = cls(*fields)
             atom.graph, atom.memo, atom.serial = graph, graph.memo, next(graph.serials)
+            atom.fields = fields
             terms = atom.operands = tuple(_terms_in(fields))
             atom.is_exponential = cls in (Far, Carried) or any(
                 term.is_exponential for term in terms
@@ -202,6 +204,14 @@ class Atom:
     @classmethod
     def term(cls, graph: Context, *fields: Any) -> Term:
         return cls.of(graph, *fields).as_term()
+
+    def with_operands(self, change: Callable[[Term], Term]) -> Self:
+        def changed(part: Any) -> Any:
+            if isinstance(part, tuple):
+                return tuple(map(changed, part))
+            return change(part) if isinstance(part, Term) else part
+
+        return self.of(self.graph, *map(changed, self.fields))
 
     def as_term(self, power: float = 1.0) -> Term:
         return Term(self.graph, 1.0, ((self, power),))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from onnx_stable._analysis.idioms import as_log_of_increment, without_casts
+from onnx_stable._analysis.idioms import as_log_of_increment, peak_axes, without_casts
 from onnx_stable._analysis.safeguards import is_safeguarded, readers_of
 from onnx_stable._build.builder import builder_of
 from onnx_stable._graph import dims
@@ -150,7 +150,8 @@ def _log_of_normaliser(root: Value) -> _Site | None:
         factor, subtracted = scaling(subtracted)
         if factor != -1:
             return None
-    if y is subtracted:  # as a quotient, it would be 0 even for a NaN
+    # As a quotient, it would be 0 even for a NaN, and not quite 0 for the largest.
+    if y is subtracted or peak_axes(root):
         return None
     for other, logarithm, sign in ((y, subtracted, 1), (subtracted, y, -1)):
         total = _logged(logarithm)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from onnx_stable._analysis.facts import holds_fractions
 from onnx_stable._analysis.safeguards import is_safeguarded, readers_of, results_of
 from onnx_stable._build.builder import builder_of, exp, unless_nan, where
 from onnx_stable._graph.constants import is_fixed, uniform
@@ -26,6 +25,7 @@ from onnx_stable.rewriters.algebra.reading import (
     whole,
 )
 from onnx_stable.rewriters.algebra.rounding import (
+    adds_up_groups,
     can_vanish,
     inexact_sources,
     is_coarse,
@@ -49,18 +49,12 @@ def is_site(value: Value) -> bool:
     return (is_log_site(value) or value_site(value) is not None) and not is_safeguarded(value)
 
 
-def _adds_up_groups(product: Value) -> bool:
-    """By a table of fractions. Any other matrix is a layer."""
-    tables = filter(is_fixed, product.inputs) if product.op == "MatMul" else ()
-    return any(map(holds_fractions, tables))
-
-
 @memoized
 def sites_behind(value: Value) -> list[Value]:
     """Those of which the value is made, with no layer in between."""
 
     def operands(each: Value) -> list[Value]:
-        is_passed = each.op in _ARITHMETIC or each.op in _GATHERING or _adds_up_groups(each)
+        is_passed = each.op in _ARITHMETIC or each.op in _GATHERING or adds_up_groups(each)
         return [*filter(follows_exponential, each.inputs)] if is_passed else []
 
     return [each for each in walk([value], operands, _NEARBY) if is_site(each)]

@@ -173,6 +173,8 @@ def _multiplies_extreme_quotients(product: Value) -> bool:
 @memoized
 def _site_at(root: Value) -> Term | None:
     """The term, if it fits its type better than the model's way to it does."""
+    if root.op == "LpNormalization":
+        return _read_through(root)
     if root.op not in ("Mul", *DIVIDING, *_AFTER_A_QUOTIENT):
         return None
     if root.op == "Pow" and (uniform(root.inputs[1]) or 0) >= 0:
@@ -227,7 +229,9 @@ def _ratio_that(is_mine: Callable[[Term, Value], object]) -> tuple[Finder, ...]:
         return value_fix(root, term) if term and is_mine(term, root) else None
 
     return (
-        Finder(find, ("Mul", *DIVIDING), EXPONENTIAL | MULTIPLYING, only_if=_site_at),
+        Finder(
+            find, ("LpNormalization", "Mul", *DIVIDING), EXPONENTIAL | MULTIPLYING, only_if=_site_at
+        ),
         Finder(find, _AFTER_A_QUOTIENT, frozenset(DIVIDING), only_if=_site_at),
         carried(_source_at, find),
     )

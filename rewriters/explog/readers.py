@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from onnx_stable._analysis.safeguards import readers_of
+from onnx_stable._build.builder import builder_of
 from onnx_stable._graph.constants import is_fixed, split_constant
 from onnx_stable._graph.dtypes import BOOL, is_float
 from onnx_stable._graph.memo import memoized
@@ -204,8 +205,12 @@ def _formula_with_a_common_zero(root: Value) -> list[Value]:
 
 def _whole_formula(root: Value) -> list[Value]:
     """A part that was mended would turn the rest's infinity into a wrong number."""
-    starts = [root, *differences_from(root)]
-    parts = walk(starts, lambda x: x.inputs if x.op in _FORMULA else (), _MOST_HELD)
+
+    def operands(value: Value) -> tuple[Value, ...]:
+        is_undone = value.op == "Exp" and builder_of(value).is_site(value.inputs[0])
+        return value.inputs if value.op in _FORMULA or is_undone else ()
+
+    parts = walk([root, *differences_from(root)], operands, _MOST_HELD)
     # Nor may a later site read it beside another spelling of one of those parts.
     later = downstream([root], lambda x: x.op in _FORMULA, _MOST_FOLLOWED)
     shared = {x for x in parts if x is not root and follows_exponential(x)}

@@ -13,7 +13,7 @@ from onnx_stable._build.builder import builder_of, where, without_subnormals
 from onnx_stable._graph.constants import is_fixed, split_constant
 from onnx_stable._graph.dtypes import is_float
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import CASTING, EXPONENTIAL, POINTWISE, SELECTING
+from onnx_stable._graph.operators import CASTING, EXPONENTIAL, KEEPING_SMALL, POINTWISE, SELECTING
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import may_lose_digits
 from onnx_stable.rewriters.algebra.doubts import doubt_in
@@ -35,7 +35,7 @@ from onnx_stable.rewriters.half.large_results import Source, carried
 from onnx_stable.rewriters.rule import Fix, finds
 
 _MAGNIFYING = ("Div", "Log", "Pow", "Reciprocal", "ReduceLogSum", "Sqrt")
-_OF_THE_FIRST = SELECTING | CASTING | {"Abs", "Div", "Neg", "Pow", "Relu"}
+_OF_THE_FIRST = SELECTING | CASTING | KEEPING_SMALL | {"Abs", "Div", "Neg", "Pow", "Relu"}
 CAN_CANCEL = f"{PARTIAL} its subtraction can still cancel"
 _UNMASKED_SIZE = 64.0  # of logarithms once their masks are off, for the rounding that they leave
 

@@ -349,3 +349,51 @@ def test_a_sum_that_comes_back_from_its_logarithm_gives_no_number_for_a_lost_res
     feeds = {"x": row(147.9, -115.4, -52.7)}
     for (after,) in runs_of(rewritten(model, mode), feeds, mode):
         assert after[0, 0] == -np.inf or abs(after[0, 0] + 52.7) < 1e-3
+
+
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize(
+    "source", [lambda x, y: exp(x), lambda x, y: exp(x) / exp(y), lambda x, y: y * exp(x) / exp(y)]
+)
+def test_an_lp_normalization_of_what_overflows(source, order, mode):
+    model = sketch(lambda x, y: op.LpNormalization(source(x, y), p=order), shape=(3, 3))
+    x = np.array([[100, 99, 0], [188, 188.5, 188], [-150, -151, -300]], F32)
+    assert_fixed(model, {"x": x, "y": np.array([[1, 2, -3], [100] * 3, [1] * 3], F32)}, mode)
+
+
+@pytest.mark.parametrize(("finish", "want"), [(lambda p: p, 0), (log, -np.inf)])
+def test_it_keeps_its_zeros_for_a_masked_row(finish, want, mode):
+    result = rewritten(
+        sketch(lambda x: finish(op.LpNormalization(exp(x), p=1)), shape=(1, 3)), mode
+    )
+    assert result.sites
+    for (got,) in runs_of(result, {"x": row(-np.inf, -np.inf, -np.inf)}, mode):
+        assert (got == want).all()
+
+
+@pytest.mark.parametrize("mask", [0, np.array([0, -1e4, 0.0])])
+def test_a_logarithm_less_its_maximum_is_zero_for_the_winner(mask, mode):
+    model = sketch(lambda x, y: (z := log(exp(x + mask) + exp(y + mask))) - z.max(), shape=(64, 3))
+    feeds = dict(
+        zip("xy", np.random.default_rng(0).normal(0, 20, (2, 64, 3)).astype(F32), strict=True)
+    )
+    for (got,) in runs_of(rewritten(model, mode), feeds, mode):
+        assert (got.max(axis=1) == 0).all()
+
+
+@pytest.mark.parametrize(
+    "carrier", [tanh, lambda a: op.CumSum(a, np.int64(1)), lambda a: a @ np.tri(3).T]
+)
+def test_the_digits_of_a_winner_are_needed_past_what_keeps_it_small(carrier, mode):
+    model = sketch(lambda x: log(-carrier(log(normalised(exp(x))))), shape=(1, 3))
+    assert_fixed(model, {"x": row(116, 100, 90)}, mode)
+
+
+def test_a_held_formula_holds_a_site_whose_exponential_it_reads(mode):
+    def form(x, y):
+        p = exp(x - log(exp(x).sum()))
+        return p / (p + log(exp(y).sum()))
+
+    model, feeds = sketch(form, shape=(1, 2)), {"x": row(-150, -160), "y": row(-200, -300)}
+    for (got,) in runs_of(rewritten(model, mode), feeds, mode):
+        assert (np.isnan(got) | is_right(got, truth(model, feeds)[0])).all()

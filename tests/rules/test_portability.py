@@ -24,6 +24,10 @@ FORMS = {
     "weighted softmax": lambda x: (lambda e: e / e.sum())(exp(x) * np.arange(6.0)),
     "log-cumsum-exp": lambda x: log(op.CumSum(exp(x), np.int64(1))),
     "log-matmul-exp": lambda x: log(exp(x) @ exp(x).T),
+    "a survival function": lambda x: log(1 - op.Slice(softmax(x), [0], [4], [1]).sum()),
+    "a scan": lambda x: (lambda c: c + log(op.CumSum(exp(x - c), np.int64(1))))(
+        op.CumSum(-op.Abs(x), np.int64(1))
+    ),
     "a form with a fallback": lambda x: log(softmax(x) * (softmax(-x) + softmax(x * 2))),
 }
 each_form = pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)

@@ -35,6 +35,7 @@ DISTRIBUTIONS = {
     "the operator": softmax,
     "by hand": lambda x: normalised(exp(x)),
     "from its logarithm": lambda x: exp(op.LogSoftmax(x, axis=-1)),
+    "less its log-sum-exp": lambda x: exp(x - log(exp(x).sum())),
     "of sigmoids": lambda x: normalised(sigmoid(x)),
 }
 PARTS = {
@@ -137,3 +138,34 @@ def test_a_remainder_without_digits_stays_as_it_was(form, mode):
     x = np.array([[100, 99, 98, 99, 100, 97], [116, 100, 0, 0, 0, 0]], F32)
     cured = np.array([[True], [False]])
     assert_right_or_as_it_was(sketch(form, shape=("rows", "n")), {"x": x}, mode, cured)
+
+
+LOGARITHMS = {
+    "the operator": lambda x: op.LogSoftmax(x, axis=-1),
+    "of a softmax": lambda x: log(softmax(x)),
+    "less a log-sum-exp": lambda x: x - log(exp(x).sum()),
+    "less the operator": lambda x: x - x.reduce("ReduceLogSumExp"),
+}
+
+
+@pytest.mark.parametrize("logarithm", LOGARITHMS)
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda p, q: log(1 - p * q),
+        lambda p, q: log(p * q + (1 - p) * (1 - q)),
+        lambda p, q: log(op.Abs(p - q)),
+    ],
+)
+def test_a_winner_that_comes_from_its_logarithm_falls_short_of_one(form, logarithm, mode):
+    model = sketch(lambda x, y: form(exp(LOGARITHMS[logarithm](x)), sigmoid(y)), shape=("rows", 3))
+    x = np.array([[20, 0, 1], [100, 0, -20], [100, 0, -20]], F32)
+    y = np.array([[40, 1, -3], [-200, 2, 5], [120, -1, 0]], F32)
+    assert_fixed(model, {"x": x, "y": y}, mode)
+
+
+def test_the_last_of_a_normalised_prefix_sum_leaves_nothing(mode):
+    model = sketch(lambda x: log(1 - exp(log(running(softmax(x))) - log(softmax(x).sum()))))
+    for (got,) in runs_of(rewritten(model, mode), feeds := feeds_of(), mode):
+        assert not np.isfinite(got[:, -1]).any()
+        assert_all_right([got[:, :-1]], [truth(model, feeds)[0][:, :-1]], feeds)

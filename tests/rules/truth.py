@@ -223,7 +223,8 @@ def _apply(node, opset, operands):
         shares = div(exp(x), total(exp(x), [axis] if opset >= 13 else range(axis, x.ndim)))
         return [shares if name == "Softmax" else log(shares)]
     if name == "LpNormalization":
-        return [div(x, _REDUCTIONS["ReduceL2"](x, [-1], 1))]
+        norm = _REDUCTIONS[f"ReduceL{given.get('p', 2)}"]
+        return [div(x, norm(x, [given.get("axis", -1)], 1))]
     if name == "LayerNormalization":
         centred = sub(x, _REDUCTIONS["ReduceMean"](x, [-1], 1))
         variance = add(_REDUCTIONS["ReduceMean"](mul(centred, centred), [-1], 1), mpf(1e-5))
