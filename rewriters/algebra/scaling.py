@@ -179,8 +179,13 @@ def _scaled_factor(evaluator: Evaluator, atom: Atom, power: float) -> Scaled:
         return Scaled(None, evaluator.log(atom.as_term()))
     whole = _scaled_atom(evaluator, atom)
     if evaluator.is_noisy and cancels_along_an_axis(atom):
-        return scaled.with_noise(whole, [_scaled_atom(evaluator, atom.with_operands(magnitude))])
+        sizes = _scaled_atom(evaluator, atom.with_operands(magnitude))
+        return _with_noise(evaluator, atom, whole, [sizes])
     return whole
+
+
+def _with_noise(evaluator: Evaluator, atom: Atom, total: Scaled, terms: list[Scaled]) -> Scaled:
+    return scaled.with_noise(total, terms, _scaled_atom(replace(evaluator, is_noisy=False), atom))
 
 
 @memoized
@@ -217,7 +222,7 @@ def _scaled_atom(evaluator: Evaluator, atom: Atom) -> Scaled:
         case Sum() if evaluator.falls_back and subtracts(atom):
             addends = [*map(parts, with_ones_apart(evaluator, summands(atom.as_term())))]
             total = scaled.add(addends)
-            return scaled.with_noise(total, addends) if evaluator.is_noisy else total
+            return _with_noise(evaluator, atom, total, addends) if evaluator.is_noisy else total
         case Sum(terms):
             return scaled.add([parts(term) for term in terms])
         case Difference(first, second):

@@ -302,6 +302,7 @@ ONCE_FAILED = {
     "a tail over itself plus a shifted exponential": 117603,
     "a float16 inverse root of sigmoids": 117350,
     "a logarithm of exactly 0 that a huge factor reads": 120578,
+    "a sum that cancels to 0, of terms that can cancel too": 120386,
 }
 
 

@@ -189,12 +189,18 @@ def with_error(x: Value, error: Value | float) -> Value:
     return where((abs(x) > 0) & (abs(x) < error * 2), 0, x + error)
 
 
-def with_noise(total: Scaled, terms: Sequence[Scaled]) -> Scaled:
-    """A sum, moved by as much as the rounding of terms of these sizes can move it."""
+def with_noise(total: Scaled, terms: Sequence[Scaled], quiet: Scaled) -> Scaled:
+    """A sum, moved by as much as the rounding of terms of these sizes can move it.
+
+    It is `quiet` without the noise inside its terms, which must not take it from 0 and back.
+    """
     shift = saturated(total.scale_or_zero())
     size = functools.reduce(operator.add, (abs(multiply_out(term, shift)) for term in terms))
     noise = saturated(size) * (_ROUNDINGS * (format_of(size.dtype) or SINGLE).roundoff)
-    return Scaled(with_error(total.mantissa_or_one(), noise), total.scale, total.tame)
+    moved = with_error(total.mantissa_or_one(), noise)
+    if quiet != total:
+        moved = where(abs(quiet.mantissa_or_one()) + abs(moved) > 0, moved, noise)
+    return Scaled(moved, total.scale, total.tame)
 
 
 def extreme(op: str, terms: Sequence[Scaled]) -> Scaled:
