@@ -320,7 +320,18 @@ def may_lose_digits(term: Term, is_magnified: bool) -> bool:
 
 def _lifts_probabilities(term: Term, total: Atom) -> bool:
     is_signed = not all(each.unit.is_nonnegative for each in total.operands)
-    return (_has_a_label(total) or not is_signed) and bool(reach(term.without(total)).large)
+    can_cancel = _has_a_label(total) or not is_signed or _takes_a_part_away(total)
+    return can_cancel and bool(reach(term.without(total)).large)
+
+
+def _takes_a_part_away(total: Atom) -> bool:
+    """From a sum along an axis, which that part may be nearly all of, whatever its weights."""
+    sums = (each for each in total.operands if isinstance(each.sole, Cumulative | MatMul | Reduced))
+    return any(
+        whole.coefficient * part.coefficient < 0 and exponents_in(whole) & exponents_in(part)
+        for whole in sums
+        for part in total.operands
+    )
 
 
 def opposes_its_operands(product: MatMul, *, is_masked: bool) -> bool:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from onnx_stable._analysis.idioms import squared, without_casts
+from onnx_stable._build.builder import builder_of
 from onnx_stable._graph import dims
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.memo import memoized
@@ -43,6 +44,7 @@ from onnx_stable.rewriters.algebra.terms import (
 )
 
 _MOST_TERMS = 8
+_WAYS = (False, True)  # of a prefix sum
 _TALLEST_DISTRIBUTED = 3  # multiplying out taller sums could grow without bound
 _OF_COMPLEMENTS = {"ReduceMax": "ReduceMin", "ReduceMean": "ReduceMean", "ReduceMin": "ReduceMax"}
 
@@ -61,6 +63,8 @@ def add(terms: Sequence[Term]) -> Term:
     graph = terms[0].graph
     opened = [part for term in terms for part in summands(term)]
     collected = _collected(opened)
+    if len(opened) <= _MOST_TERMS and (shorter := _without_a_part(collected)):
+        return shorter
     # Opening a signed sum would hide it from the identities below, unless something cancels.
     if len(opened) > _MOST_TERMS or (
         len(collected) == len(opened) and any(term.coefficient < 0 for term in opened)
@@ -157,9 +161,6 @@ def _named_pair(a: Term, b: Term) -> Term | None:
         return common * NormalGap.term(graph, a.sole.growth, b.sole.growth) * size
     if isinstance(a.sole, Reduced) and isinstance((share := simplify(b / a)).sole, Softmax):
         return common * a * SoftmaxRest.term(graph, share) * size  # the sum, leaving one out
-    for sign, pair in ((size, (a, b)), (-size, (b, a))):
-        if rest := _less_its_part(*pair):
-            return common * rest * sign
     from_one = a.is_constant and b.is_exponential and b.is_nonnegative and not reach(b).large
     if (from_one and has_digits_near_one(b)) or (has_exact_log(a) and has_exact_log(b)):
         # exp(a) - exp(b) and exp(b) - exp(a) share one atom, so that they can cancel.
@@ -170,10 +171,25 @@ def _named_pair(a: Term, b: Term) -> Term | None:
     return None
 
 
+def _without_a_part(terms: list[Term]) -> Term | None:
+    """Whatever its signs and order, or a quotient would be mended on one side only."""
+    for total in terms:
+        for atom in (atom for atom, power in total.factors if power == 1 and Portion.of(atom)):
+            weight = total.without(atom)
+            for part in (each for each in terms if each.coefficient == -total.coefficient):
+                if rest := _less_its_part(atom.as_term(), -part / weight):
+                    return add([rest * weight, *(t for t in terms if t not in (total, part))])
+    return None
+
+
 def _less_its_part(whole: Term, part: Term) -> Term | None:
-    """sum(t) - cumsum(t), sum(t) - sum(t * mask) and cumsum(t) - t"""
+    """sum(t) - cumsum(t), sum(t) - sum(t * mask), cumsum(t) - t and sum(t) - t"""
     match whole.sole:
-        case Cumulative(inner, axis, False, reverse) if inner == part and part.is_nonnegative:
+        case Reduced("ReduceSum", inner, axes, True) if inner == part and inner.factors and inner.is_exponential:
+            if axes.single is not None and builder_of(whole).has("CumSum"):
+                sides = (Cumulative.term(whole.graph, inner, axes.single, True, n) for n in _WAYS)
+                return add([*sides])
+        case Cumulative(inner, axis, False, reverse) if inner == part:
             return Cumulative.term(whole.graph, inner, axis, True, reverse)
     portion = Portion.of(part.sole)
     total = portion and portion.total_in(whole.sole)
@@ -185,7 +201,7 @@ def _less_its_part(whole: Term, part: Term) -> Term | None:
 
 def complement_of_portion(p: Term) -> Term | None:
     """For a part of a distribution, or a part of a sum over that sum."""
-    for total in (atom.as_term() for atom, power in p.factors if power == -1):
+    for total in (atom.as_term() for atom, n in p.factors if n == -1 and is_nonnegative(atom)):
         if rest := _less_its_part(total, p * total):
             return rest / total
     if portion := Portion.of(p.sole):
@@ -290,9 +306,7 @@ def complement(p: Term) -> Term | None:
         return odds and simplify(add([Term(graph), odds]) ** -1)
     if isinstance(whole, Reduced) and whole.inner.coefficient == 1 and p.is_nonnegative:
         return SoftmaxRest.term(graph, p)
-    if p.exponent:
-        return None
-    if rest := complement_of_portion(p):
+    if (rest := complement_of_portion(p)) or p.exponent:
         return rest
     if atom is None:
         return _complement_of_product(p)

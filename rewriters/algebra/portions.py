@@ -57,13 +57,14 @@ class Portion(NamedTuple):
         for atom, power in source.factors:
             if isinstance(atom, Softmax) and atom.axes == self.axes:
                 yield atom.as_term()
-            elif power < 0 and (whole := self.total_in(atom)) and lines_up(whole):
+            whole = self.total_in(atom) if power < 0 else None
+            if whole and lines_up(whole) and whole.inner.is_nonnegative:
                 yield whole.inner / whole.as_term()
 
     def total_in(self, atom: Atom | None) -> Reduced | None:
-        """The atom, if it adds up what cannot be negative along the same axes."""
+        """The atom, if it is a sum along the same axes."""
         match atom:
-            case Reduced("ReduceSum", inner, self.axes, _) if inner.is_nonnegative:
+            case Reduced("ReduceSum", _, self.axes, _):
                 return atom
         return None
 
@@ -80,8 +81,10 @@ class Portion(NamedTuple):
         if (length_along(whole.shape, self.axes) or 0) < 2:
             return []
         if isinstance(atom, MatMul):
-            rest = _rest_of_fractions(atom.right) if self.inner == whole else None
-            return [MatMul.term(graph, whole, rest)] if rest else []
+            rest = _rest_of_fractions(atom.right) or complement(atom.right)
+            if not (rest and self.inner == whole and rest.shape == atom.right.shape):
+                return []
+            return [MatMul.term(graph, whole, rest.unit) * rest.coefficient]
         left = _left_out(self.inner, whole, self.axes, complement)
         if not left or (others and not (left.is_nonnegative and self.inner.is_nonnegative)):
             return []

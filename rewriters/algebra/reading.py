@@ -508,7 +508,7 @@ def _cumulative(value: Value) -> Term | None:
     if not inner.is_exponential or not axis:
         return None
     flags = (bool(value.attribute(name, 0)) for name in ("exclusive", "reverse"))
-    return Cumulative.term(value.graph, inner, axis[0], *flags)
+    return Cumulative.term(value.graph, inner.unit, axis[0], *flags) * inner.coefficient
 
 
 @_reads("MatMul", "Gemm", "Einsum")

@@ -112,9 +112,11 @@ def _small_with(value: Value) -> list[Value]:
 
 
 def adds_up_groups(product: Value) -> bool:
-    """By a table of fractions. Any other matrix is a layer."""
-    tables = filter(is_fixed, product.inputs) if product.op == "MatMul" else ()
-    return any(map(holds_fractions, tables))
+    """By a table of fractions, or probabilities by probabilities. Any other matrix is a layer."""
+    if product.op != "MatMul":
+        return False
+    are_shares = all(follows_exponential(x) and read(x).is_nonnegative for x in product.inputs)
+    return are_shares or any(map(holds_fractions, filter(is_fixed, product.inputs)))
 
 
 def is_under_a_root(value: Value) -> bool:

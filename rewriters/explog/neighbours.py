@@ -40,7 +40,7 @@ from onnx_stable.rewriters.spellings import multiple
 
 _NEARBY = 12
 POOLING = frozenset(["ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"])
-_GATHERING = POOLING | MOVING | {"CumSum", "Exp", "ReduceProd"}
+_GATHERING = POOLING | MOVING | {"CumSum", "Exp", "ReduceProd", "TopK"}
 _POWERS = ("Pow", "Sqrt")
 _ARITHMETIC = SCALING | {"Add", "Clip", "Max", "Min", "Pow", "Relu", "Sqrt", "Sub", "Sum"}
 

@@ -28,7 +28,7 @@ from onnx_stable.rewriters.algebra.rounding import (
     magnifies,
 )
 from onnx_stable.rewriters.algebra.sites import PARTIAL, stable_value
-from onnx_stable.rewriters.algebra.terms import Sum, holds_a
+from onnx_stable.rewriters.algebra.terms import Hyperbolic, Sum, holds_a
 from onnx_stable.rewriters.explog.logs import is_site_for_its_masks
 from onnx_stable.rewriters.explog.neighbours import POOLING, is_site, sites_behind
 from onnx_stable.rewriters.half.large_results import Source, carried
@@ -137,6 +137,8 @@ def unless_at_a_pole(root: Value, distance: Value, result: Value) -> Value:
 def _atanh_of_a_site(root: Value) -> Fix | None:
     """It is the logarithm of 1 - abs(x), as far as its digits go."""
     x, builder = root.inputs[0], builder_of(root)
+    if isinstance(read(x).sole, Hyperbolic) and abs(read(x).coefficient) == 1:
+        return None  # which it undoes exactly
     if not (_follows_a_site(x) and facts(x).size > 1 - EPSILON and builder.has("Where")):
         return None
 

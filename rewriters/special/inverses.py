@@ -10,9 +10,11 @@ from onnx_stable._build.forms.elementwise import log1p
 from onnx_stable._build.fused import labelled
 from onnx_stable._graph.dtypes import is_float
 from onnx_stable._graph.formats import format_of
-from onnx_stable._graph.operators import CONTRACTIONS, SUMS
+from onnx_stable._graph.operators import CONTRACTIONS, EXPONENTIAL, SUMS
 from onnx_stable._graph.values import Value
-from onnx_stable.rewriters.algebra.reading import follows_exponential
+from onnx_stable.rewriters.algebra.reading import follows_exponential, read
+from onnx_stable.rewriters.algebra.sites import log_fix
+from onnx_stable.rewriters.algebra.terms import Hyperbolic
 from onnx_stable.rewriters.patterns import Call, Match, Variable, X, replaces, replaces_log_of
 from onnx_stable.rewriters.rule import Example, Fix, Rule, finds, one_of
 from onnx_stable.rewriters.special.lengths import is_cosine
@@ -92,12 +94,22 @@ def twice_atanh(x: Value) -> Value:
     return _odd(x, log1p(abs(x) * 2 / (1 - abs(x))))
 
 
+@finds("Atanh", if_model_has=EXPONENTIAL)
+def _atanh_of_exponentials(root: Value) -> Fix | None:
+    """Of a tanh by hand, or of 2 sigmoid(x) - 1."""
+    term = read(root.inputs[0])
+    if not isinstance(term.sole, Hyperbolic) or abs(term.coefficient) != 1:
+        return None
+    return log_fix(root, term.sole.growth**term.coefficient)
+
+
 @Rule(
     "atanh-of-tanh",
     "atanh(tanh(x)), as when a squashed policy scores its own sample -> x",
     "float32 misses 1e-5 from abs(x) = 3.5, and is inf or NaN from about 8",
     fixes=Example("Atanh(Tanh(x))", x=[-20, 0.5, 6]),
     leaves="Atanh(0.999 * Tanh(x))",
+    finders=(_atanh_of_exponentials,),
 )
 @replaces(Call("Atanh", Call("Tanh", X)))
 def atanh_of_tanh(x: Value) -> Value:
