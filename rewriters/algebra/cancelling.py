@@ -38,6 +38,7 @@ from onnx_stable.rewriters.algebra.terms import (
     Sum,
     Term,
     holds_a,
+    holds_at_any_depth,
     selects,
 )
 
@@ -313,6 +314,9 @@ def may_lose_digits(term: Term, is_magnified: bool) -> bool:
             return True
         if is_exposed and cancels_along_an_axis(atom):
             return True
+        is_of_losers = power < 0 and holds_at_any_depth(atom.as_term(), SoftmaxRest)
+        if is_of_losers and _subtracts_anywhere(term.without(atom)):  # as w - mean(w) for a winner
+            return True
         if any(may_lose_digits(each, is_exposed) for each in atom.operands):
             return True
     return False
@@ -320,18 +324,17 @@ def may_lose_digits(term: Term, is_magnified: bool) -> bool:
 
 def _lifts_probabilities(term: Term, total: Atom) -> bool:
     is_signed = not all(each.unit.is_nonnegative for each in total.operands)
-    can_cancel = _has_a_label(total) or not is_signed or _takes_a_part_away(total)
-    return can_cancel and bool(reach(term.without(total)).large)
+    rest = term.without(total)
+    # Whatever its weights, it may vanish together with a divisor of the same exponents.
+    is_over_its_like = divides(rest) and bool(exponents_in(rest) & exponents_in(total.as_term()))
+    is_over_its_like |= _are_opposed([_sources(rest), _sources(total.as_term())])
+    can_cancel = _has_a_label(total) or not is_signed or is_over_its_like
+    return bool(can_cancel and reach(rest).large)
 
 
-def _takes_a_part_away(total: Atom) -> bool:
-    """From a sum along an axis, which that part may be nearly all of, whatever its weights."""
-    sums = (each for each in total.operands if isinstance(each.sole, Cumulative | MatMul | Reduced))
-    return any(
-        whole.coefficient * part.coefficient < 0 and exponents_in(whole) & exponents_in(part)
-        for whole in sums
-        for part in total.operands
-    )
+@memoized
+def _subtracts_anywhere(term: Term) -> bool:
+    return any(subtracts(x) or any(map(_subtracts_anywhere, x.operands)) for x, _ in term.factors)
 
 
 def opposes_its_operands(product: MatMul, *, is_masked: bool) -> bool:

@@ -185,7 +185,9 @@ def _without_a_part(terms: list[Term]) -> Term | None:
 def _less_its_part(whole: Term, part: Term) -> Term | None:
     """sum(t) - cumsum(t), sum(t) - sum(t * mask), cumsum(t) - t and sum(t) - t"""
     match whole.sole:
-        case Reduced("ReduceSum", inner, axes, True) if inner == part and inner.factors and inner.is_exponential:
+        case Reduced("ReduceSum", inner, axes, True) if (
+            inner == part and inner.factors and inner.is_exponential
+        ):
             if axes.single is not None and builder_of(whole).has("CumSum"):
                 sides = (Cumulative.term(whole.graph, inner, axes.single, True, n) for n in _WAYS)
                 return add([*sides])

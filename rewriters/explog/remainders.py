@@ -6,6 +6,7 @@ The site is right to a rounding, which is then all there is. The model's own val
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.idioms import squared
@@ -15,6 +16,7 @@ from onnx_stable._graph.dtypes import is_float
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import CASTING, EXPONENTIAL, KEEPING_SMALL, POINTWISE, SELECTING
 from onnx_stable._graph.values import Value
+from onnx_stable._graph.walks import upstream
 from onnx_stable.rewriters.algebra.cancelling import may_lose_digits
 from onnx_stable.rewriters.algebra.doubts import doubt_in
 from onnx_stable.rewriters.algebra.evaluation import Evaluator, evaluator_for
@@ -36,6 +38,8 @@ from onnx_stable.rewriters.rule import Fix, finds
 
 _MAGNIFYING = ("Div", "Log", "Pow", "Reciprocal", "ReduceLogSum", "Sqrt")
 _OF_THE_FIRST = SELECTING | CASTING | KEEPING_SMALL | {"Abs", "Div", "Neg", "Pow", "Relu"}
+_Test = Callable[[Value], bool]
+_NEARBY = 24
 CAN_CANCEL = f"{PARTIAL} its subtraction can still cancel"
 _UNMASKED_SIZE = 64.0  # of logarithms once their masks are off, for the rounding that they leave
 
@@ -66,13 +70,19 @@ def _carriers(value: Value) -> tuple[Value, ...]:
     return value.inputs[:1] if is_total or value.op in _OF_THE_FIRST else ()
 
 
+def _cancels_anything(value: Value) -> bool:
+    if builder_of(value).is_site(value):
+        return cancels_a_site(value)
+    return can_cancel(value) and not _is_epsilon_added(value)
+
+
 @memoized
-def _differences_in(value: Value) -> frozenset[Value]:
+def _differences_in(value: Value, cancels: _Test) -> frozenset[Value]:
     if not follows_exponential(value) or is_site(value):
         return frozenset()
-    if cancels_a_site(value):
+    if cancels(value):
         return frozenset([value])
-    return frozenset().union(*map(_differences_in, _carriers(value)))
+    return frozenset().union(*(_differences_in(each, cancels) for each in _carriers(value)))
 
 
 def _has_an_identity(difference: Value) -> bool:
@@ -87,15 +97,15 @@ def _with_its_rounding(evaluator: Evaluator, difference: Value) -> Value:
 
 
 @memoized
-def _recomputed(evaluator: Evaluator, value: Value, is_moved: bool) -> Value:
+def _recomputed(evaluator: Evaluator, value: Value, cancels: _Test, is_moved: bool) -> Value:
     """With its differences exact where an identity allows. The others may be moved by noise."""
     if value is value.graph.absent or not is_float(value):
         return value
-    if not any(is_moved or _has_an_identity(each) for each in _differences_in(value)):
+    if not any(is_moved or _has_an_identity(each) for each in _differences_in(value, cancels)):
         return evaluator.factor(value)
-    if not cancels_a_site(value):
+    if not cancels(value):
         count = len(value.inputs) if value.op in POINTWISE else 1  # the rest are indices or axes
-        operands = [_recomputed(evaluator, each, is_moved) for each in value.inputs[:count]]
+        operands = [_recomputed(evaluator, x, cancels, is_moved) for x in value.inputs[:count]]
         if value.op in CASTING:
             return operands[0]
         return evaluator.builder.repeat(value, [*operands, *value.inputs[count:]])
@@ -104,27 +114,47 @@ def _recomputed(evaluator: Evaluator, value: Value, is_moved: bool) -> Value:
     return _with_its_rounding(evaluator, value)
 
 
+def _exponentials_behind(value: Value) -> set[Value]:
+    return {x for x in upstream([value], follows_exponential, _NEARBY) if x.op in EXPONENTIAL}
+
+
+def _vanishes_with_a_site(root: Value) -> bool:
+    """As in (1 - p ^ n) / (1 - p), where 0 / 0 would become a plausible 0."""
+    if root.op != "Div" or not all(map(follows_exponential, root.inputs)):
+        return False
+    above, below = root.inputs
+    if not (_follows_a_site(below) and can_vanish(below)):
+        return False
+    gaps = (x for x in _differences_in(above, _cancels_anything) if not _has_an_identity(x))
+    return any(_exponentials_behind(gap) & _exponentials_behind(below) for gap in gaps)
+
+
 @finds(*_MAGNIFYING, if_model_has=EXPONENTIAL)
 def _magnified_remainder(root: Value) -> Fix | None:
-    x = root.inputs[root.op == "Div"]
-    if not (root.node and _differences_in(x) and magnifies(root.node, x) and can_vanish(x)):
-        return None
+    x, cancels = root.inputs[root.op == "Div"], cancels_a_site
+    is_open = root.node and _differences_in(x, cancels) and magnifies(root.node, x)
+    if not (is_open and can_vanish(x)):
+        if not _vanishes_with_a_site(root):
+            return None
+        x, cancels = root.inputs[0], _cancels_anything
     if not builder_of(root).has("Where") or (root.op == "Pow" and not is_fixed(root.inputs[1])):
         return None
 
-    is_exact = all(map(_has_an_identity, _differences_in(x)))
+    is_exact = all(map(_has_an_identity, _differences_in(x, cancels)))
 
     def build() -> Value:
         evaluator = evaluator_for(root, read(x))
-        operands = [_recomputed(evaluator, each, False) for each in root.inputs]
+        operands = [_recomputed(evaluator, each, cancels, False) for each in root.inputs]
         if is_exact:
             return evaluator.builder.repeat(root, operands)
-        held, moved = (_recomputed(evaluator, x, is_moved) for is_moved in (False, True))
+        held, moved = (_recomputed(evaluator, x, cancels, is_moved) for is_moved in (False, True))
         is_noise = abs(without_subnormals(moved) - held) > abs(held) * 0.5
-        operands[root.op == "Div"] = where(is_noise, math.nan, held)
+        if cancels is _cancels_anything:  # over an ordinary divisor, it is an ordinary rounding
+            is_noise &= abs(operands[1]) < EPSILON
+        operands[root.op == "Div" and x is root.inputs[1]] = where(is_noise, math.nan, held)
         return or_as_written(root, evaluator.builder.repeat(root, operands))
 
-    return Fix(build, lambda value: bool(_differences_in(value)), "" if is_exact else CAN_CANCEL)
+    return Fix(build, lambda x: bool(_differences_in(x, cancels)), "" if is_exact else CAN_CANCEL)
 
 
 def unless_at_a_pole(root: Value, distance: Value, result: Value) -> Value:

@@ -169,3 +169,42 @@ def test_the_last_of_a_normalised_prefix_sum_leaves_nothing(mode):
     for (got,) in runs_of(rewritten(model, mode), feeds := feeds_of(), mode):
         assert not np.isfinite(got[:, -1]).any()
         assert_all_right([got[:, :-1]], [truth(model, feeds)[0][:, :-1]], feeds)
+
+
+LEAVING_OUT = {
+    "its own term": lambda e, v: ((e * v).sum() - e * v) / (e.sum() - e),
+    "a share of one": lambda e, v: ((p := normalised(e) * v).sum() - p) / (1 - normalised(e)),
+    "earlier terms": lambda e, v: (
+        ((e * v).sum() - running(e * v) + e * v) / (e.sum() - running(e) + e)
+    ),
+    "its own term for a lesser one": lambda e, v: (
+        (running(e * v * 2) + e * v**3 * 1e-9 - e * v * 2) / (running(e) - e + e * v * v * 1e-9)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LEAVING_OUT)
+def test_a_weighted_average_that_leaves_out(name, mode):
+    model = sketch(lambda x, v: LEAVING_OUT[name](exp(x), v))
+    x = extreme_rows(F32, masked=False)
+    v = np.random.default_rng(0).uniform(1, 2, x.shape) * np.where(np.arange(7) % 2, 1, -1)[:, None]
+    assert_fixed(model, {"x": x, "v": v.astype(F32)}, mode, rtol=3e-5)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x: log(1 - exp(x) / running(exp(x), reverse=1)),
+        lambda x: log(1 - normalised(exp(x)) @ normalised(exp(x * 0.5)).T),
+        lambda x: op.Atanh(1 - 2 * exp(x) / (1 + exp(x))),
+        lambda x: op.Atanh((exp(x) - exp(-x)) / (exp(x) + exp(-x))),
+    ],
+)
+def test_what_a_quotient_falls_short_of_one_by(form, mode):
+    assert_fixed(sketch(form), {"x": extreme_rows(F32, masked=False)}, mode)
+
+
+def test_a_top_k_mass_without_digits_stays_as_it_was(mode):
+    model = sketch(lambda x: log(1 - op.TopK(normalised(exp(x)), [2], outputs=2)[0].sum()))
+    x = np.array([[100, 99, 98, 99, 100, 97], [116, 116, 100, 0, 0, 0]], F32)
+    assert_right_or_as_it_was(model, {"x": x}, mode, np.array([[True], [False]]))

@@ -3,7 +3,21 @@
 import numpy as np
 import pytest
 from harness import assert_fixed, assert_kept, is_right, rewritten, run, runs_of
-from sketch import F16, F32, cdf, exp, log, op, row, sigmoid, sketch, softmax, softplus, tanh
+from sketch import (
+    F16,
+    F32,
+    cdf,
+    exp,
+    log,
+    normalised,
+    op,
+    row,
+    sigmoid,
+    sketch,
+    softmax,
+    softplus,
+    tanh,
+)
 from truth import truth
 
 import onnx_stable
@@ -198,3 +212,47 @@ def logit(p):
 def test_a_logit_and_a_centred_sigmoid_reach_zero_together(form, mode):
     feeds = {"x": row(1.09e-3, -2.35e-3, 1e-6, 3, 30, -120)}
     assert_fixed(sketch(form, shape=(1, 6)), feeds, mode)
+
+
+def running(p):
+    return op.CumSum(p, np.int64(1))
+
+
+def column(p, at):
+    return op.Gather(p, [at], axis=1)
+
+
+def of_a_decay(form):
+    return lambda x, v: form(exp(-exp(x)), v)
+
+
+VANISHING_TOGETHER = {
+    "a geometric series": (of_a_decay(lambda p, v: (1 - p**v) / (1 - p)), (-30, -25, -20)),
+    "a gate's step": (
+        of_a_decay(lambda p, v: (p * v + (1 - p) * 3 - v) / (1 - p)),
+        (-30, -25, -20),
+    ),
+    "a step of a prefix sum": (
+        lambda x, v: (
+            (column(sums := running(softmax(x) * v), 1) - column(sums, 0)) / column(softmax(x), 1)
+        ),
+        (200, 0, 0),
+    ),
+    "an unbiased weighted variance": (
+        lambda x, v: (
+            ((p := normalised(exp(x))) * (v - (p * v).sum()) ** 2).sum() / (1 - (p * p).sum())
+        ),
+        (140.3, 100, 100),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", VANISHING_TOGETHER)
+def test_a_difference_without_digits_over_a_mended_divisor_hides_no_nan(name, mode):
+    form, logits = VANISHING_TOGETHER[name]
+    weights = np.random.default_rng(0).uniform(0.01, 30, (32, 3)).astype(F32)
+    model, feeds = sketch(form, shape=(32, 3)), {"x": row(*logits).repeat(32, 0), "v": weights}
+    result, (true,) = rewritten(model, mode), truth(model, feeds)
+    assert result.sites and not np.isfinite(run(model, feeds)[0]).any()
+    for (after,) in runs_of(result, feeds, mode):
+        assert (is_right(after, true) | ~np.isfinite(after)).all()
