@@ -53,8 +53,10 @@ def _is_epsilon_added(value: Value) -> bool:
 def cancels_a_site(value: Value) -> bool:
     if not can_cancel(value) or _is_epsilon_added(value):
         return False
-    if builder_of(value).is_site(value):  # its own form has kept the digits, if an identity could
-        return is_site_for_its_masks(value) or may_lose_digits(read(value), True)
+    builder = builder_of(value)
+    if builder.is_site(value):  # its own form has kept the digits, if an identity could
+        has_none = builder.is_own_site(value) and may_lose_digits(read(value), True)
+        return has_none or is_site_for_its_masks(value)
     return any(map(_follows_a_site, value.inputs))
 
 
@@ -114,8 +116,8 @@ def _recomputed(evaluator: Evaluator, value: Value, cancels: _Test, is_moved: bo
     return _with_its_rounding(evaluator, value)
 
 
-def _exponentials_behind(value: Value) -> set[Value]:
-    return {x for x in upstream([value], follows_exponential, _NEARBY) if x.op in EXPONENTIAL}
+def _formula_of(value: Value) -> set[Value]:
+    return {*upstream([value], follows_exponential, _NEARBY)}
 
 
 def _vanishes_with_a_site(root: Value) -> bool:
@@ -125,8 +127,10 @@ def _vanishes_with_a_site(root: Value) -> bool:
     above, below = root.inputs
     if not (_follows_a_site(below) and can_vanish(below)):
         return False
-    gaps = (x for x in _differences_in(above, _cancels_anything) if not _has_an_identity(x))
-    return any(_exponentials_behind(gap) & _exponentials_behind(below) for gap in gaps)
+    divisor = _formula_of(below)
+    gaps = _differences_in(above, _cancels_anything) - divisor  # on both sides, its error cancels
+    shared = (_formula_of(gap) & divisor for gap in gaps if not _has_an_identity(gap))
+    return any(x.op in EXPONENTIAL for each in shared for x in each)
 
 
 @finds(*_MAGNIFYING, if_model_has=EXPONENTIAL)

@@ -214,6 +214,7 @@ ONCE_HARMED = {
     "an expm1 that two rounds both write, and a third would mend again": {20676: 1},
     "a shifted exponent that is exact on one side of a matrix product only": {38871: 1},
     "a maximum that passes over the NaN of a float16 difference": {32819: 2},
+    "a float16 difference on both sides of a quotient": {3184: 1},
     "infinite odds, beside a shifted exponential": {1637: 1},
 }
 
