@@ -35,6 +35,10 @@ class Facts(NamedTuple):
         return self.low >= 0
 
     @property
+    def is_fraction(self) -> bool:
+        return self.low >= 0 and self.high <= 1
+
+    @property
     def size(self) -> float:
         return max(-self.low, self.high)
 
@@ -143,11 +147,6 @@ def scanned(value: Value) -> Facts:
     with np.errstate(invalid="ignore"):
         low, high = float(array.min()), float(array.max())
     return ANYTHING if math.isnan(low) else Facts(low, high)
-
-
-def holds_fractions(table: Value) -> bool:
-    low, high = scanned(table)
-    return low >= 0 and high <= 1
 
 
 def assuming(whole: Graph, bounds: Mapping[str, tuple[float, float]]) -> dict[Address, Facts]:

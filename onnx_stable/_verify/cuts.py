@@ -199,7 +199,7 @@ class Cutter:
         return Cut(old, new, tuple(inputs.values()), slots, self._inherited(old, read))
 
     def _inherited(self, old: Cone, read: set[int]) -> tuple[Value, ...]:
-        """What the edit only falls back on is not: it reads the sources of that too."""
+        """Not what the edit merely falls back on, which shows in that it reads its sources too."""
         at_hand: set[Value] = set()
         for value in old.inside:
             sources = (each for each in value.operands if not is_fixed(each))

@@ -6,14 +6,13 @@ import math
 from collections.abc import Sequence
 
 from onnx_stable._analysis.idioms import squared, without_casts
-from onnx_stable._build.builder import builder_of
 from onnx_stable._graph import dims
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import SUMS
 from onnx_stable.rewriters.algebra.cancelling import lines_up, share_of
 from onnx_stable.rewriters.algebra.gaussians import without_square
-from onnx_stable.rewriters.algebra.portions import Portion
+from onnx_stable.rewriters.algebra.portions import Portion, less_its_part
 from onnx_stable.rewriters.algebra.reach import Degree, reach
 from onnx_stable.rewriters.algebra.terms import (
     Atom,
@@ -44,7 +43,6 @@ from onnx_stable.rewriters.algebra.terms import (
 )
 
 _MOST_TERMS = 8
-_WAYS = (False, True)  # of a prefix sum
 _TALLEST_DISTRIBUTED = 3  # multiplying out taller sums could grow without bound
 _OF_COMPLEMENTS = {"ReduceMax": "ReduceMin", "ReduceMean": "ReduceMean", "ReduceMin": "ReduceMax"}
 
@@ -177,35 +175,16 @@ def _without_a_part(terms: list[Term]) -> Term | None:
         for atom in (atom for atom, power in total.factors if power == 1 and Portion.of(atom)):
             weight = total.without(atom)
             for part in (each for each in terms if each.coefficient == -total.coefficient):
-                if rest := _less_its_part(atom.as_term(), -part / weight):
-                    return add([rest * weight, *(t for t in terms if t not in (total, part))])
+                if rest := less_its_part(atom.as_term(), -part / weight, complement):
+                    return add([add(rest) * weight, *(t for t in terms if t not in (total, part))])
     return None
-
-
-def _less_its_part(whole: Term, part: Term) -> Term | None:
-    """sum(t) - cumsum(t), sum(t) - sum(t * mask), cumsum(t) - t and sum(t) - t"""
-    match whole.sole:
-        case Reduced("ReduceSum", inner, axes, True) if (
-            inner == part and inner.factors and inner.is_exponential
-        ):
-            if axes.single is not None and builder_of(whole).has("CumSum"):
-                sides = (Cumulative.term(whole.graph, inner, axes.single, True, n) for n in _WAYS)
-                return add([*sides])
-        case Cumulative(inner, axis, False, reverse) if inner == part:
-            return Cumulative.term(whole.graph, inner, axis, True, reverse)
-    portion = Portion.of(part.sole)
-    total = portion and portion.total_in(whole.sole)
-    if not (portion and total and total.keep == portion.keep):
-        return None
-    addends = portion.rest_of(total.inner, complement)
-    return add(addends) if addends else None
 
 
 def complement_of_portion(p: Term) -> Term | None:
     """For a part of a distribution, or a part of a sum over that sum."""
     for total in (atom.as_term() for atom, n in p.factors if n == -1 and is_nonnegative(atom)):
-        if rest := _less_its_part(total, p * total):
-            return rest / total
+        if rest := less_its_part(total, p * total, complement):
+            return add(rest) / total
     if portion := Portion.of(p.sole):
         for distribution in portion.distributions():
             if addends := portion.rest_of(distribution, complement):

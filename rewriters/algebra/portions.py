@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from onnx_stable._analysis.facts import holds_fractions, length_along
+from onnx_stable._analysis.facts import length_along, scanned
 from onnx_stable._build.builder import builder_of
 from onnx_stable._build.forms.scaled import is_switch
 from onnx_stable._graph.dims import Axes
@@ -92,6 +92,23 @@ class Portion(NamedTuple):
         return [*others, total * left.coefficient]
 
 
+def less_its_part(whole: Term, part: Term, complement: Complement) -> list[Term]:
+    """The addends of sum(t) - cumsum(t), sum(t) - sum(t * mask), cumsum(t) - t or sum(t) - t."""
+    graph = whole.graph
+    match whole.sole:
+        case Cumulative(inner, axis, False, reverse) if inner == part:
+            return [Cumulative.term(graph, inner, axis, True, reverse)]
+        case Reduced("ReduceSum", inner, Axes(single=int(axis)), True) if inner == part:
+            # Bare exponentials have the complement of a softmax, which costs less.
+            if inner.factors and inner.is_exponential and builder_of(whole).has("CumSum"):
+                return [Cumulative.term(graph, inner, axis, True, way) for way in (False, True)]
+    portion = Portion.of(part.sole)
+    total = portion and portion.total_in(whole.sole)
+    if not (portion and total and total.keep == portion.keep):
+        return []
+    return portion.rest_of(total.inner, complement)
+
+
 def _left_out(part: Term, whole: Term, axes: Axes, complement: Complement) -> Term | None:
     if found := _selection(part, axes):
         return found[1] if found[0] == whole else None
@@ -112,7 +129,7 @@ def _rest_of_fractions(matrix: Term) -> Term | None:
     """As of a table that says which classes make up a group. Any other matrix is a layer."""
     if matrix.coefficient != 1 or not isinstance(matrix.sole, Plain):
         return None
-    return _one_less(matrix.sole.value) if holds_fractions(matrix.sole.value) else None
+    return _one_less(matrix.sole.value) if scanned(matrix.sole.value).is_fraction else None
 
 
 def _selection(part: Term, axes: Axes) -> tuple[Term, Term] | None:

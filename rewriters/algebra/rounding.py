@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Set
 
-from onnx_stable._analysis.facts import facts, holds_fractions
+from onnx_stable._analysis.facts import facts, scanned
 from onnx_stable._analysis.safeguards import readers_of, results_of
 from onnx_stable._graph.constants import is_fixed, uniform
 from onnx_stable._graph.dtypes import HALVES
@@ -115,8 +115,15 @@ def adds_up_groups(product: Value) -> bool:
     """By a table of fractions, or probabilities by probabilities. Any other matrix is a layer."""
     if product.op != "MatMul":
         return False
-    are_shares = all(follows_exponential(x) and read(x).is_nonnegative for x in product.inputs)
-    return are_shares or any(map(holds_fractions, filter(is_fixed, product.inputs)))
+    are_shares = [_is_bare(each) for each in product.inputs]
+    ranges = scanned if any(are_shares) else facts  # a layer's weights are not worth reading
+    tables = filter(is_fixed, product.inputs)
+    return all(are_shares) or any(ranges(each).is_fraction for each in tables)
+
+
+def _is_bare(value: Value) -> bool:
+    term = read(value) if follows_exponential(value) else plain(value)
+    return term.is_nonnegative and all(atom.is_exponential for atom, _ in term.factors)
 
 
 def is_under_a_root(value: Value) -> bool:

@@ -91,8 +91,8 @@ def _subtracts_a_portion(argument: Value) -> bool:
 
 @Rule(
     "sigmoid-overshoot",
-    "log or a root of 1 - sigmoid(x) + eps, for eps up to 1.2e-7 -> the same, from x",
-    "NaN for 20 floats from x = 17.48, where onnxruntime's Sigmoid is 1.0000001",
+    "log or a root of 1 - sigmoid(x) + eps, or of 1 - cumsum(p) + eps -> the same, from x",
+    "NaN where the sigmoid or the sum is 1.0000001: for eps up to 1.2e-7, or 1e-6 after a sum",
     fixes=Example("Log(1 - Sigmoid(x) + 1e-8)", x=[17.482065]),
     leaves="Log(1 - Sigmoid(x) + 1e-6)",
 )

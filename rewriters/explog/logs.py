@@ -388,7 +388,7 @@ RULES = (
     ),
     Rule(
         "log-cumsum-exp",
-        "log(cumsum(exp(x))) -> a prefix sum with a running maximum",
+        "log(cumsum(exp(x))), log(1 - cumsum(softmax(x))) -> a prefix sum with a running maximum",
         "inf once an x passes 88.7; shifted by the row's maximum, -inf for entries 104 below it",
         fixes=Example("Log(CumSum(Exp(x), [0]))", x=[-200, 0, 100]),
         leaves="Log(CumSum(Exp(Tanh(x)), [0]))",

@@ -105,7 +105,7 @@ def _atanh_of_exponentials(root: Value) -> Fix | None:
 
 @Rule(
     "atanh-of-tanh",
-    "atanh(tanh(x)), as when a squashed policy scores its own sample -> x",
+    "atanh(tanh(x)), as when a squashed policy scores its own sample, also by hand -> x",
     "float32 misses 1e-5 from abs(x) = 3.5, and is inf or NaN from about 8",
     fixes=Example("Atanh(Tanh(x))", x=[-20, 0.5, 6]),
     leaves="Atanh(0.999 * Tanh(x))",

@@ -168,9 +168,8 @@ def _by_windows(
     pairs = zip((builder.spread(each, slab) for each in zero), terms, strict=True)
     sums = Partial(*(builder.op("Concat", *(p[::-1] if reverse else p), axis=axis) for p in pairs))
     if rates:
-        rates = builder.op(
-            "Concat", builder.spread(builder.constant(0, slab.dtype), slab), rates, axis=axis
-        )
+        none = builder.spread(builder.constant(0, slab.dtype), slab)
+        rates = builder.op("Concat", none, rates, axis=axis)
     known = length_along(shape, Axes((axis,)))
     positions, length = _positions(sums.level, axis, known)
     for window_steps in _windows(positions, known):
