@@ -18,6 +18,7 @@ from onnx_stable._graph.protos import is_random
 from onnx_stable._graph.values import Array, Context, Tensor, Value
 
 _SMALL = 8
+_LARGEST_KEPT = 1024
 _LARGEST_UNIFORM = 1 << 16
 _LARGEST_READ = 1 << 22  # elements; anything larger is taken to hold arbitrary numbers
 _NUMERIC = (*FLOATS, BOOL, INT64, onnx.TensorProto.INT32)
@@ -59,9 +60,20 @@ def contents(graph: Context, tensor: Tensor) -> Array:
     return found
 
 
-@memoized
 def stored(value: Value) -> Array | None:
-    """The contents of a constant of numbers, if it is worth reading and can be read."""
+    """The contents of a constant of numbers, if it is worth reading and can be read.
+
+    Only small ones are kept, or a walk through the layers would come to hold all their weights.
+    """
+    return (_kept if stored_size(value) <= _LARGEST_KEPT else _numbers_of)(value)
+
+
+@memoized
+def _kept(value: Value) -> Array | None:
+    return _numbers_of(value)
+
+
+def _numbers_of(value: Value) -> Array | None:
     tensor = value.tensor
     if value.dtype not in _NUMERIC or not isinstance(tensor, onnx.TensorProto):
         return None

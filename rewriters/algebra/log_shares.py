@@ -36,6 +36,7 @@ def with_its_shares(term: Term, read: Read) -> Term:
     return term
 
 
+@memoized
 def _exponential_of(logarithm: Value, read: Read) -> Term | None:
     x = without_casts(logarithm)
     if x.op == "LogSoftmax":

@@ -180,6 +180,7 @@ def added_to_one(root: Value, term: Term) -> Term | None:
     return _less_one(root.inputs[0]) if root.op == "Log" else read(root.inputs[0])
 
 
+@memoized
 def _less_one(total: Value) -> Term | None:
     """t, for a 1 + t that may have been moved since."""
     x = without_casts(total)
@@ -192,6 +193,7 @@ def _less_one(total: Value) -> Term | None:
     return read(split[1]) * (1 if x.op == "Add" else -1)
 
 
+@memoized
 def _hides_its_one(term: Term) -> bool:
     if isinstance(term.sole, Sum):
         return term.is_nonnegative and not any(each.is_constant for each in term.sole.terms)

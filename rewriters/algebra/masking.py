@@ -178,6 +178,8 @@ def _finite_elements(value: Value) -> Array:
 
 def _of_constant(value: Value) -> Mask:
     """An infinite mask needs no care: nothing is left of what is added to it, as it should be."""
+    if scanned(value).size <= LEAST_MASK:  # most weights, told without a copy
+        return Mask()
     sizes = _finite_elements(value)
     signs = frozenset(sign for sign in (-1, 1) if (sizes * sign > LEAST_MASK).any())
     return Mask(signs, Origin.CONSTANT) if signs else Mask()

@@ -11,6 +11,7 @@ from onnx_stable._build.builder import builder_of
 from onnx_stable._build.forms import running
 from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dims import Axes
+from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.shapes import integers, shape_of
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.terms import Cumulative, Term, plain, power_of_e
@@ -38,6 +39,7 @@ def scan_in(term: Term) -> Scan | None:
     return None
 
 
+@memoized
 def _steps_of(c: Value, axis: int) -> Value | None:
     """a, for c = cumsum(a) along the axis. Zeros in front of c are zeros in front of a."""
     if c.op == "Pad" and _only_prepends_zeros(c) and (steps := _steps_of(c.inputs[0], axis)):

@@ -71,8 +71,28 @@ def test_a_data_file_past_4_gib(tmp_path):
     assert (out.parent / "big.bin").stat().st_size == (tmp_path / "big.bin").stat().st_size
 
 
-@pytest.mark.parametrize("make", [single_file, external])
-def test_rewrite_and_check_read_no_weights(tmp_path, make):
+def layers(path, size):
+    """A rule looks through each for masks, as they lead to a site."""
+    width, length = 1024, 4 << 20
+    names = [f"w{at}" for at in range(size // length)]
+    steps = (f"h{at + 1} = MatMul(h{at}, {name})" for at, name in enumerate(names))
+    model = onnx.parser.parse_model(
+        f"""<ir_version: 8, opset_import: ["": 18]>
+        g (float[1, {width}] h0) => (float[1, {width}] y)
+        {{ {" ".join(steps)} p = Softmax(h{len(names)}) y = Log(p) }}"""
+    )
+    for at, name in enumerate(names):
+        tensor = model.graph.initializer.add(
+            name=name, data_type=TensorProto.FLOAT, dims=[width] * 2
+        )
+        point_at(tensor, location="big.bin", offset=at * length, length=length)
+    with (path.parent / "big.bin").open("wb") as file:
+        file.truncate(size)
+    return write(model, path)
+
+
+@pytest.mark.parametrize("make", [single_file, external, layers])
+def test_rewrite_and_check_hold_no_weights(tmp_path, make):
     """Loading them would take the process past the size of the weights."""
     size = 1 << 30
     code = """if True:
