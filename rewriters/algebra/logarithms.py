@@ -250,7 +250,7 @@ def _can_be_exactly_one(term: Term) -> bool:
 
 
 def _log_of_power(evaluator: Evaluator, term: Term) -> Value | None:
-    """n log(t), for a share or for a t that was raised as a whole."""
+    """n log(t), for a share, a t that was raised as a whole, or a 1 + u that may be near 1."""
     if found := raised_share(term):
         share, power = found
         total = share_of(share)
@@ -264,6 +264,9 @@ def _log_of_power(evaluator: Evaluator, term: Term) -> Value | None:
     match term:
         case Term(factors=((Group(inner), power),), exponent=()) if power != 1 and power % 2 == 1:
             return evaluator.log(inner) * power
+        case Term(factors=((Sum(addends) as whole, power),), exponent=()) if power != 1:
+            if Term(term.graph) in addends and is_nonnegative(whole):
+                return evaluator.log(whole.as_term()) * power
     return None
 
 

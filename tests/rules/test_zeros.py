@@ -256,3 +256,10 @@ def test_a_difference_without_digits_over_a_mended_divisor_hides_no_nan(name, mo
     assert result.sites and not np.isfinite(run(model, feeds)[0]).any()
     for (after,) in runs_of(result, feeds, mode):
         assert (is_right(after, true) | ~np.isfinite(after)).all()
+
+
+@pytest.mark.parametrize("power", [-2.5, -0.5, 3])
+def test_the_logarithm_of_a_power_of_one_plus_keeps_its_tail(power, mode):
+    """As in Student's density."""
+    model = sketch(lambda x, y: log((1 + (y * exp(-x)) ** 2) ** power), shape=(1, 4))
+    assert_fixed(model, {"x": row(-60, 0, 5, 25), "y": row(1, -2, 3, -0.5)}, mode, atol=0)
