@@ -122,6 +122,10 @@ def softmax(x, axis=-1):
     return op.Softmax(x, axis=axis)
 
 
+def running(x, **flags):
+    return op.CumSum(x, np.int64(1), **flags)
+
+
 def softplus(x):
     return log(1 + exp(x))
 

@@ -3,7 +3,19 @@
 import numpy as np
 import pytest
 from harness import is_right, rewritten, run, runs_of
-from sketch import F32, exp, log, normalised, op, op_types, sigmoid, sketch, softmax, softplus
+from sketch import (
+    F32,
+    exp,
+    log,
+    normalised,
+    op,
+    op_types,
+    running,
+    sigmoid,
+    sketch,
+    softmax,
+    softplus,
+)
 from truth import truth
 
 PARTS = {
@@ -11,10 +23,6 @@ PARTS = {
     "sigmoids": lambda x, y: (sigmoid(x), sigmoid(y)),
     "softpluses": lambda x, y: (softplus(x), softplus(y)),
 }
-
-
-def running(p):
-    return op.CumSum(p, np.int64(1))
 
 
 def least(p):

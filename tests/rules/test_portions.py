@@ -11,15 +11,11 @@ from harness import (
     run,
     runs_of,
 )
-from sketch import F16, F32, F64, exp, log, normalised, op, sigmoid, sketch, softmax
+from sketch import F16, F32, F64, exp, log, normalised, op, running, sigmoid, sketch, softmax
 from truth import truth
 
 KEPT = np.array([1, 0, 1, 1, 0, 1], bool)
 GROUPS = np.array([KEPT, ~KEPT, np.arange(6) < 2]).T.astype(F64)
-
-
-def running(p, **flags):
-    return op.CumSum(p, np.int64(1), **flags)
 
 
 def columns(p, *limits):

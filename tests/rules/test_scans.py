@@ -3,13 +3,9 @@
 import numpy as np
 import pytest
 from harness import assert_all_right, assert_fixed, rewritten, run, runs_of
-from sketch import F16, F32, F64, exp, log, op, sketch
+from sketch import F16, F32, F64, exp, log, op, running, sketch
 
 import onnx_stable
-
-
-def running(x):
-    return op.CumSum(x, np.int64(1))
 
 
 def log_of_running(x):

@@ -12,6 +12,7 @@ from sketch import (
     normalised,
     op,
     row,
+    running,
     sigmoid,
     sketch,
     softmax,
@@ -212,10 +213,6 @@ def logit(p):
 def test_a_logit_and_a_centred_sigmoid_reach_zero_together(form, mode):
     feeds = {"x": row(1.09e-3, -2.35e-3, 1e-6, 3, 30, -120)}
     assert_fixed(sketch(form, shape=(1, 6)), feeds, mode)
-
-
-def running(p):
-    return op.CumSum(p, np.int64(1))
 
 
 def column(p, at):
