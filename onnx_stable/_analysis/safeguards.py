@@ -60,9 +60,14 @@ def readers_of(value: Value) -> Iterator[Value]:
 
 def results_of(start: Value, ops: Container[str], limit: float = _MOST_VISITED) -> list[Value]:
     """The value, and what these operators make of it."""
+    return results_that(start, lambda result: result.op in ops, limit)
+
+
+def results_that(start: Value, passes: Callable[[Value], object], limit: float) -> list[Value]:
+    """The value, and what is made of it as far as each result passes the test."""
 
     def results(value: Value) -> Iterator[Value]:
-        return (each.same for node in value.readers if node.op in ops for each in node.outputs)
+        return filter(passes, (each.same for node in value.readers for each in node.outputs))
 
     return walk([start.same], results, limit)
 

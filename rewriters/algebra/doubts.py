@@ -22,8 +22,8 @@ from onnx_stable._graph.operators import MULTIPLYING, REDUCING, SCALING, SELECTI
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.cancelling import divides, may_lose_digits, share_of
-from onnx_stable.rewriters.algebra.identities import summands
 from onnx_stable.rewriters.algebra.masking import passes_over_a_guard
+from onnx_stable.rewriters.algebra.parts import summands
 from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.reading import (
     follows_exponential,

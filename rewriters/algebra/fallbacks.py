@@ -116,8 +116,7 @@ def backed(
     is_magnified = is_logged and _is_magnified(root, term)
     is_rough = is_logged and rounds_near_one(term, is_magnified=is_magnified)
     is_rough = is_rough and (is_in_doubt or not added_to_one(root, term))
-    is_quotient = divides(term) or "LpNormalization" in root.graph.operators
-    has_poles = is_quotient and _has_its_own_zeros(root)
+    has_poles = (divides(term) and _has_its_own_zeros(root)) or _defines_zero_over_zero(root)
     keeps_bits = not is_logged and needs_the_models_bits(root, term)
     is_prudent = is_rough or keeps_bits or has_poles or has_an_inner_pole(term)
     if is_in_doubt or (is_prudent and builder_of(root).has("Where")):
@@ -134,14 +133,19 @@ def half_its_digits(difference: Value, size: Value | float, dtype: int) -> Value
     return builder_of(difference).constant(smallest_normal(dtype), dtype) + least
 
 
-def _has_its_own_zeros(root: Value) -> bool:
-    """p - 1 reaches 0 as +0, and -(1 - p) as -0, which would turn the sign of the infinity.
+def _formula_of(root: Value) -> list[Value]:
+    return walk([root], lambda x: filter(is_read_through, x.inputs), _MOST_VISITED)
 
-    And an LpNormalization takes 0 / 0 for 0.
-    """
-    parts = walk([root], lambda x: filter(is_read_through, x.inputs), _MOST_VISITED)
-    if any(each.op == "LpNormalization" for each in parts):
-        return True
+
+def _defines_zero_over_zero(root: Value) -> bool:
+    """As 0, which an LpNormalization does and a term does not."""
+    op = "LpNormalization"
+    return op in root.graph.operators and any(each.op == op for each in _formula_of(root))
+
+
+def _has_its_own_zeros(root: Value) -> bool:
+    """p - 1 reaches 0 as +0, and -(1 - p) as -0, which would turn the sign of the infinity."""
+    parts = _formula_of(root)
     divisors = [x.inputs[x.op == "Div"] for x in parts if x.op in ("Div", "Pow", "Reciprocal")]
     return any(read(x).is_exponential and read(x).coefficient < 0 for x in divisors)
 

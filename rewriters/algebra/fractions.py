@@ -5,15 +5,12 @@ A new form rounds the two apart. One ULP too many then makes NaN of sqrt(1 - r) 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-from onnx_stable._analysis.safeguards import readers_of
+from onnx_stable._analysis.safeguards import readers_of, results_that
 from onnx_stable._graph.constants import split_constant, uniform
 from onnx_stable._graph.dtypes import is_float
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import COMPARING, SCALING
 from onnx_stable._graph.values import Value
-from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.cancelling import divides, divides_by_its_own_part, lines_up
 from onnx_stable.rewriters.algebra.rounding import (
     EPSILON,
@@ -65,10 +62,6 @@ def ceiling_of(term: Term) -> float | None:
 
 
 def _is_read_at_one(value: Value) -> bool:
-    def results(each: Value) -> Iterator[Value]:
-        read = (x.same for node in each.readers for x in node.outputs[:1])
-        return (x for x in read if x.op in _KEEPING_AN_END or _is_shifted(x))
-
     def has_an_edge(reader: Value) -> bool:
         if _is_shifted(reader):
             is_exposed = is_under_a_root(reader) or needs_its_digits_near_zero(reader)
@@ -76,7 +69,7 @@ def _is_read_at_one(value: Value) -> bool:
         is_tested = reader.op in COMPARING and any(abs(uniform(x) or 0) == 1 for x in reader.inputs)
         return is_tested or reader.op in _WITH_AN_EDGE
 
-    found = walk([value.same], results, _NEARBY)
+    found = results_that(value, lambda x: x.op in _KEEPING_AN_END or _is_shifted(x), _NEARBY)
     return any(not is_float(x) or any(map(has_an_edge, readers_of(x))) for x in found)
 
 

@@ -9,15 +9,20 @@ from onnx_stable._analysis.idioms import squared, without_casts
 from onnx_stable._graph import dims
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import SUMS
 from onnx_stable.rewriters.algebra.cancelling import lines_up, share_of
 from onnx_stable.rewriters.algebra.gaussians import without_square
+from onnx_stable.rewriters.algebra.parts import (
+    TALLEST_DISTRIBUTED,
+    common_factor,
+    has_digits_near_one,
+    has_exact_log,
+    summands,
+)
 from onnx_stable.rewriters.algebra.portions import Portion, less_its_part
 from onnx_stable.rewriters.algebra.reach import Degree, reach
 from onnx_stable.rewriters.algebra.terms import (
     Atom,
     Choice,
-    Cumulative,
     Difference,
     Extreme,
     Group,
@@ -43,7 +48,6 @@ from onnx_stable.rewriters.algebra.terms import (
 )
 
 _MOST_TERMS = 8
-_TALLEST_DISTRIBUTED = 3  # multiplying out taller sums could grow without bound
 _OF_COMPLEMENTS = {"ReduceMax": "ReduceMin", "ReduceMean": "ReduceMean", "ReduceMin": "ReduceMax"}
 
 
@@ -87,31 +91,8 @@ def add(terms: Sequence[Term]) -> Term:
     return Sum.term(graph, tuple(sorted(parts, key=_order))) * common
 
 
-def common_factor(terms: Sequence[Term]) -> Term:
-    """The positive exponentials that all of them hold."""
-    first, *others = terms
-    factors = tuple(
-        (atom, power)
-        for atom, power in first.factors
-        if atom.is_exponential
-        and is_nonnegative(atom)
-        and all(each.power_of(atom) == power for each in others)
-    )
-    exponent = tuple(part for part in first.exponent if all(part in t.exponent for t in others))
-    return Term(first.graph, 1.0, factors, exponent)
-
-
 def _order(term: Term) -> list[tuple[int, float]]:
     return [(a.serial, n) for a, n in term.factors] + [(v.serial, n) for v, n in term.exponent]
-
-
-def summands(term: Term) -> Sequence[Term]:
-    atom = term.sole
-    if isinstance(atom, Sum):
-        opens_further = atom.height <= _TALLEST_DISTRIBUTED
-        parts = [each * term.coefficient for each in atom.terms]
-        return [inner for part in parts for inner in (summands(part) if opens_further else [part])]
-    return [term]
 
 
 def _collected(terms: Sequence[Term]) -> list[Term]:
@@ -205,31 +186,6 @@ def _mirrored_softplus(a: Term, b: Term) -> Term | None:
     return None
 
 
-@memoized
-def has_digits_near_one(term: Term) -> bool:
-    """Does its logarithm? That of a quotient or a total is only right to a rounding of 1."""
-    return all(
-        isinstance(atom, SoftmaxRest)
-        or (
-            power > 0
-            and not isinstance(atom, Cumulative | MatMul | Softmax | Softplus | Sum)
-            and not (isinstance(atom, Reduced) and atom.op in SUMS)
-            and all(map(has_digits_near_one, atom.operands))
-        )
-        for atom, power in term.factors
-        if atom.is_exponential
-    )
-
-
-def has_exact_log(term: Term) -> bool:
-    """exp(x), or a choice among such."""
-    if term.coefficient != 1:
-        return False
-    if isinstance(term.sole, Choice | Extreme | Moved):
-        return term.is_exponential and all(map(has_exact_log, term.sole.operands))
-    return not term.factors
-
-
 def _gap_of_errors(a: Term, b: Term) -> Term | None:
     """k erf(x) - k erf(y), or with a plus for -y."""
     first, second = _argument_of("Erf", a.unit), _argument_of("Erf", b.unit)
@@ -312,26 +268,6 @@ def complement(p: Term) -> Term | None:
             return _complement_of_mixture(first, second)
         case Moved() | Choice() | Extreme():
             return _complement_of_each(atom)
-    return None
-
-
-def as_power_of_cosh(term: Term) -> tuple[Term, float, float] | None:
-    """(exp x, p, c) if the term is c * cosh(x) ^ p."""
-    if term.exponent or term.coefficient <= 0:
-        return None
-    match term.factors:
-        case ((Sum((a, b)), 1),) if not a.factors and a.coefficient == 1 and b == a**-1:
-            return b, 1, 2 * term.coefficient
-        case ((Logistic(a), 1), (Logistic(b), 1)) if b == a**-1:
-            return a**0.5, -2, term.coefficient / 4
-    return None
-
-
-def as_odds(term: Term) -> Term | None:
-    """exp(x), for p / (1 - p) under a logarithm. In a sum, p may yet cancel against an addend."""
-    match term.factors:
-        case ((Logistic(a), power), (Logistic(b), other)) if b == a**-1 and power == -other:
-            return term.without(*dict(term.factors)) * a**power
     return None
 
 
@@ -422,7 +358,7 @@ def _absorb(term: Term, atom: Atom, power: float) -> Term | None:
                 return term * (share * atom.as_term() / inner) ** -step
         case Sum((a, b)) if not (a.factors or b.factors) and a.coefficient == b.coefficient == 1:
             return _absorb_pair(term, atom, a, b, step)
-        case Sum(terms) if power == 1 and atom.height <= _TALLEST_DISTRIBUTED:
+        case Sum(terms) if power == 1 and atom.height <= TALLEST_DISTRIBUTED:
             rest = term.without(atom)
             if rest.is_exponential and _cancels_inside(rest, atom):
                 parts = [simplify(rest * each) for each in terms]

@@ -9,13 +9,9 @@ from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import SELECTING
 from onnx_stable._graph.shapes import keeps_dims, reduction_axes, shape_of, softmax_axes
 from onnx_stable._graph.values import Value
-from onnx_stable.rewriters.algebra.identities import (
-    complement,
-    has_digits_near_one,
-    reduce,
-    simplify,
-)
+from onnx_stable.rewriters.algebra.identities import complement, reduce, simplify
 from onnx_stable.rewriters.algebra.moves import AsIn
+from onnx_stable.rewriters.algebra.parts import has_digits_near_one
 from onnx_stable.rewriters.algebra.portions import Portion
 from onnx_stable.rewriters.algebra.reshaping import moved
 from onnx_stable.rewriters.algebra.terms import Softmax, Term, exp_of, power_of_e, selects

@@ -31,13 +31,9 @@ from onnx_stable.rewriters.algebra.cancelling import (
     raised_share,
     share_of,
 )
-from onnx_stable.rewriters.algebra.identities import (
-    as_power_of_cosh,
-    common_factor,
-    has_exact_log,
-)
 from onnx_stable.rewriters.algebra.masking import cancels_a_mask, has_opposed_masks, may_cancel_in
 from onnx_stable.rewriters.algebra.moves import AsIn
+from onnx_stable.rewriters.algebra.parts import as_power_of_cosh, common_factor, has_exact_log
 from onnx_stable.rewriters.algebra.portions import Portion
 from onnx_stable.rewriters.algebra.reach import is_vast, reach
 from onnx_stable.rewriters.algebra.reading import filled, read
@@ -134,11 +130,10 @@ def _log_of_product(evaluator: Evaluator, term: Term) -> Value:
         and not isinstance(atom, Reduced | Sum)
         and (named := _log_of_atom(evaluator, atom))
     }
-    is_weighted = not all(atom.is_exponential for atom, _ in term.factors)
     if (
         any(atom.is_exponential and atom not in split for atom, _ in term.factors)
         or (evaluator.has_exact_scales and cancels_rounded_scales(term))
-        or (has_opposed_masks if is_weighted else cancels_a_mask)(term)
+        or (cancels_a_mask if term.is_bare else has_opposed_masks)(term)
     ):
         split = {}
     rest = term.without(*split)

@@ -43,10 +43,11 @@ from onnx_stable._graph.shapes import (
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra import contractions
 from onnx_stable.rewriters.algebra.cancelling import divides_by_its_own_part
-from onnx_stable.rewriters.algebra.identities import add, as_odds, logistic, reduce, simplify
+from onnx_stable.rewriters.algebra.identities import add, logistic, reduce, simplify
 from onnx_stable.rewriters.algebra.limits import limited, magnitude
 from onnx_stable.rewriters.algebra.log_shares import with_its_shares
 from onnx_stable.rewriters.algebra.moves import AsIn, move_of
+from onnx_stable.rewriters.algebra.parts import as_odds
 from onnx_stable.rewriters.algebra.reach import Degree, peaks_along, reach
 from onnx_stable.rewriters.algebra.rectifiers import hides_a_lost_sign
 from onnx_stable.rewriters.algebra.reshaping import moved, through_unit_axes
@@ -471,7 +472,7 @@ def _unit_length(value: Value) -> Term | None:
     """Of what can overflow and is no activation. Its 0 / 0 is 0, which a fallback has to keep."""
     source, order = value.inputs[0], float(value.attribute("p", 2))
     inner = whole(source)
-    is_bare = all(atom.is_exponential for atom, _ in inner.factors) or source.op == "Div"
+    is_bare = inner.is_bare or source.op == "Div"
     if not (is_bare and reach(inner).large is Degree.BADLY and builder_of(value).has("Where")):
         return None
     axes = Axes.of((value.attribute("axis", -1),), shape_of(value))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Set
 
 from onnx_stable._analysis.facts import facts, scanned
-from onnx_stable._analysis.safeguards import readers_of, results_of
+from onnx_stable._analysis.safeguards import readers_of, results_of, results_that
 from onnx_stable._graph.constants import is_fixed, uniform
 from onnx_stable._graph.dtypes import HALVES
 from onnx_stable._graph.formats import largest
@@ -104,26 +104,18 @@ def needs_its_digits_near_zero(value: Value) -> bool:
 
 
 def _small_with(value: Value) -> list[Value]:
-    def results(each: Value) -> Iterator[Value]:
-        made = (x.same for node in each.readers for x in node.outputs)
-        return (x for x in made if x.op in _KEEPING_SMALL or adds_up_groups(x))
-
-    return walk([value.same], results, _MOST_VISITED)
+    return results_that(value, lambda x: x.op in _KEEPING_SMALL or adds_up_groups(x), _MOST_VISITED)
 
 
 def adds_up_groups(product: Value) -> bool:
     """By a table of fractions, or probabilities by probabilities. Any other matrix is a layer."""
     if product.op != "MatMul":
         return False
-    are_shares = [_is_bare(each) for each in product.inputs]
+    terms = (read(x) if follows_exponential(x) else plain(x) for x in product.inputs)
+    are_shares = [term.is_nonnegative and term.is_bare for term in terms]
     ranges = scanned if any(are_shares) else facts  # a layer's weights are not worth reading
     tables = filter(is_fixed, product.inputs)
     return all(are_shares) or any(ranges(each).is_fraction for each in tables)
-
-
-def _is_bare(value: Value) -> bool:
-    term = read(value) if follows_exponential(value) else plain(value)
-    return term.is_nonnegative and all(atom.is_exponential for atom, _ in term.factors)
 
 
 def is_under_a_root(value: Value) -> bool:
@@ -208,7 +200,7 @@ def _mixes_probabilities(value: Value) -> bool:
     term = read(value.inputs[0])
     while isinstance(term.sole, Moved):
         term = term.sole.terms[0]
-    return term.is_exponential and all(atom.is_exponential for atom, _ in term.factors)
+    return term.is_exponential and term.is_bare
 
 
 def _sources(opaque: Value, through: Set[str]) -> Iterator[Value]:

@@ -45,9 +45,9 @@ from onnx_stable.rewriters.algebra.cancelling import (
     subtracts,
     with_its_part_whole,
 )
-from onnx_stable.rewriters.algebra.identities import summands
 from onnx_stable.rewriters.algebra.limits import magnitude
 from onnx_stable.rewriters.algebra.masking import cancels_a_mask, mask_in, may_cancel_in
+from onnx_stable.rewriters.algebra.parts import summands
 from onnx_stable.rewriters.algebra.reach import is_vast
 from onnx_stable.rewriters.algebra.reading import raised_probability
 from onnx_stable.rewriters.algebra.saturation import with_ones_apart

@@ -60,9 +60,9 @@ def _only_prepends_zeros(pad: Value) -> bool:
 def shifted_back(sums: Term, c: Value) -> Term | None:
     """cumsum(exp(y - c)) * exp(c), as a scan that is written with logarithms has it."""
     match sums.sole:
-        case Cumulative(Term(factors=(), exponent=((x, 1),)) as inner, axis, False, False):
+        case Cumulative(Term(coefficient=1, factors=(), exponent=((x, 1),)), axis, False, False):
             if x.op == "Sub" and x.inputs[1] is c:
-                apart = power_of_e(x.inputs[0]) / power_of_e(c) * inner.coefficient
+                apart = power_of_e(x.inputs[0]) / power_of_e(c)
                 term = Cumulative.term(sums.graph, apart, axis, False, False) * power_of_e(c)
                 return term * sums.coefficient if scan_in(term) else None
     return None

@@ -63,6 +63,11 @@ class Term:
         return bool(self.exponent) or any(atom.is_exponential for atom, _ in self.factors)
 
     @property
+    def is_bare(self) -> bool:
+        """Is it without a weight, a factor that holds no exponential?"""
+        return all(atom.is_exponential for atom, _ in self.factors)
+
+    @property
     def is_wide(self) -> bool:
         return any(value.dtype == FLOAT64 for value, _ in self.exponent) or any(
             atom.is_wide for atom, _ in self.factors
@@ -418,6 +423,13 @@ def selects(atom: Atom) -> bool:
 def chooses(atom: Atom) -> bool:
     """The same, or is it the larger or the lesser of its terms?"""
     return selects(atom) or isinstance(atom, Extreme)
+
+
+def growth_of_tanh(term: Term) -> Term | None:
+    """exp(x), if the term is tanh(x) and no more."""
+    if isinstance(term.sole, Hyperbolic) and abs(term.coefficient) == 1:
+        return term.sole.growth**term.coefficient
+    return None
 
 
 def plain(value: Value) -> Term:

@@ -35,10 +35,10 @@ from onnx_stable._graph.shapes import integers, keeps_dims, reduction_axes, shap
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra import terms
 from onnx_stable.rewriters.algebra.cancelling import with_its_part_whole
-from onnx_stable.rewriters.algebra.identities import as_power_of_cosh
 from onnx_stable.rewriters.algebra.limits import magnitude
 from onnx_stable.rewriters.algebra.masking import LEAST_MASK, Origin, mask_in, mask_of
 from onnx_stable.rewriters.algebra.moves import Across, move_of
+from onnx_stable.rewriters.algebra.parts import as_power_of_cosh
 from onnx_stable.rewriters.algebra.reading import filled, log_argument
 from onnx_stable.rewriters.algebra.terms import (
     Atom,

@@ -19,7 +19,7 @@ from onnx_stable.rewriters.algebra.cancelling import (
     may_lose_digits,
     share_of,
 )
-from onnx_stable.rewriters.algebra.identities import summands
+from onnx_stable.rewriters.algebra.parts import summands
 from onnx_stable.rewriters.algebra.reach import (
     Degree,
     Reach,
@@ -82,8 +82,7 @@ def _huge_meets_tiny(root: Value) -> bool:
     pairs = (a, b), (b, a)
     if any(_outweighs(*pair, root) for pair in pairs):
         # A state times exp(rate), as in a flow or a state-space model, is not a site.
-        is_bare = all(atom.is_exponential for atom, _ in term.factors) and term.unit.is_nonnegative
-        is_bare |= _undoes_a_decay(term)
+        is_bare = (term.is_bare and term.unit.is_nonnegative) or _undoes_a_decay(term)
         if root.op == "Div" or a.inverted or b.inverted or is_bare or not reach(term).large:
             return True
     is_average = root.op == "Div" and _is_a_weighted_average(root)
@@ -295,8 +294,8 @@ def _root_of_huge(root: Value) -> Fix | None:
     is_lost = size.worst if terms.holds_a(read(base), terms.Far) else size.large
     if is_lost is not Degree.BADLY or size.inverted or not (term := _read_through(root)):
         return None
-    is_bare = all(atom.is_exponential for atom, _ in read(base).factors)
-    return value_fix(root, term) if is_bare and not _overflows_below_zero(read(base)) else None
+    has_a_root = read(base).is_bare and not _overflows_below_zero(read(base))
+    return value_fix(root, term) if has_a_root else None
 
 
 def _overflows_below_zero(term: Term) -> bool:

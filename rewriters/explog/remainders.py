@@ -30,7 +30,7 @@ from onnx_stable.rewriters.algebra.rounding import (
     magnifies,
 )
 from onnx_stable.rewriters.algebra.sites import PARTIAL, stable_value
-from onnx_stable.rewriters.algebra.terms import Hyperbolic, Sum, holds_a
+from onnx_stable.rewriters.algebra.terms import Sum, growth_of_tanh, holds_a
 from onnx_stable.rewriters.explog.logs import is_site_for_its_masks
 from onnx_stable.rewriters.explog.neighbours import POOLING, is_site, sites_behind
 from onnx_stable.rewriters.half.large_results import Source, carried
@@ -120,30 +120,11 @@ def _formula_of(value: Value) -> set[Value]:
     return {*upstream([value], follows_exponential, _NEARBY)}
 
 
-def _vanishes_with_a_site(root: Value) -> bool:
-    """As in (1 - p ^ n) / (1 - p), where 0 / 0 would become a plausible 0."""
-    if root.op != "Div" or not all(map(follows_exponential, root.inputs)):
-        return False
-    above, below = root.inputs
-    if not (_follows_a_site(below) and can_vanish(below)):
-        return False
-    divisor = _formula_of(below)
-    gaps = _differences_in(above, _cancels_anything) - divisor  # on both sides, its error cancels
-    shared = (_formula_of(gap) & divisor for gap in gaps if not _has_an_identity(gap))
-    return any(x.op in EXPONENTIAL for each in shared for x in each)
-
-
-@finds(*_MAGNIFYING, if_model_has=EXPONENTIAL)
-def _magnified_remainder(root: Value) -> Fix | None:
-    x, cancels = root.inputs[root.op == "Div"], cancels_a_site
-    is_open = root.node and _differences_in(x, cancels) and magnifies(root.node, x)
-    if not (is_open and can_vanish(x)):
-        if not _vanishes_with_a_site(root):
-            return None
-        x, cancels = root.inputs[0], _cancels_anything
-    if not builder_of(root).has("Where") or (root.op == "Pow" and not is_fixed(root.inputs[1])):
+def _unless_noise(root: Value, position: int, cancels: _Test) -> Fix | None:
+    """The root, with the model's own value where this operand is mostly rounding."""
+    x = root.inputs[position]
+    if not builder_of(root).has("Where"):
         return None
-
     is_exact = all(map(_has_an_identity, _differences_in(x, cancels)))
 
     def build() -> Value:
@@ -153,12 +134,36 @@ def _magnified_remainder(root: Value) -> Fix | None:
             return evaluator.builder.repeat(root, operands)
         held, moved = (_recomputed(evaluator, x, cancels, is_moved) for is_moved in (False, True))
         is_noise = abs(without_subnormals(moved) - held) > abs(held) * 0.5
-        if cancels is _cancels_anything:  # over an ordinary divisor, it is an ordinary rounding
+        if root.op == "Div" and position == 0:  # over an ordinary divisor, it is just a rounding
             is_noise &= abs(operands[1]) < EPSILON
-        operands[root.op == "Div" and x is root.inputs[1]] = where(is_noise, math.nan, held)
+        operands[position] = where(is_noise, math.nan, held)
         return or_as_written(root, evaluator.builder.repeat(root, operands))
 
     return Fix(build, lambda x: bool(_differences_in(x, cancels)), "" if is_exact else CAN_CANCEL)
+
+
+@finds(*_MAGNIFYING, if_model_has=EXPONENTIAL)
+def _magnified_remainder(root: Value) -> Fix | None:
+    position = int(root.op == "Div")
+    x = root.inputs[position]
+    is_open = root.node and _differences_in(x, cancels_a_site) and magnifies(root.node, x)
+    if not (is_open and can_vanish(x)) or (root.op == "Pow" and not is_fixed(root.inputs[1])):
+        return None
+    return _unless_noise(root, position, cancels_a_site)
+
+
+@finds("Div", if_model_has=EXPONENTIAL)
+def _remainder_over_a_site(root: Value) -> Fix | None:
+    """As in (1 - p ^ n) / (1 - p), where 0 / 0 would become a plausible 0."""
+    above, below = root.inputs
+    is_open = all(map(follows_exponential, root.inputs)) and _follows_a_site(below)
+    if not (is_open and can_vanish(below)):
+        return None
+    divisor = _formula_of(below)
+    gaps = _differences_in(above, _cancels_anything) - divisor  # on both sides, its error cancels
+    shared = (_formula_of(gap) & divisor for gap in gaps if not _has_an_identity(gap))
+    vanishes = any(x.op in EXPONENTIAL for each in shared for x in each)
+    return _unless_noise(root, 0, _cancels_anything) if vanishes else None
 
 
 def unless_at_a_pole(root: Value, distance: Value, result: Value) -> Value:
@@ -171,7 +176,7 @@ def unless_at_a_pole(root: Value, distance: Value, result: Value) -> Value:
 def _atanh_of_a_site(root: Value) -> Fix | None:
     """It is the logarithm of 1 - abs(x), as far as its digits go."""
     x, builder = root.inputs[0], builder_of(root)
-    if isinstance(read(x).sole, Hyperbolic) and abs(read(x).coefficient) == 1:
+    if growth_of_tanh(read(x)):
         return None  # which it undoes exactly
     if not (_follows_a_site(x) and facts(x).size > 1 - EPSILON and builder.has("Where")):
         return None
@@ -183,9 +188,13 @@ def _atanh_of_a_site(root: Value) -> Fix | None:
     return Fix(build, remark=CAN_CANCEL)
 
 
+_OF_REMAINDERS = (_magnified_remainder, _remainder_over_a_site)
+
+
 def _source_at(root: Value) -> Source | None:
-    fix = _magnified_remainder.find(root) if root.op in _MAGNIFYING and not is_site(root) else None
+    finders = (each for each in _OF_REMAINDERS if root.op in each.roots and not is_site(root))
+    fix = next(filter(None, (each.find(root) for each in finders)), None)
     return Source(fix, root.op not in (*LOGARITHMS, "Sqrt")) if isinstance(fix, Fix) else None
 
 
-REMAINDERS = (_magnified_remainder, _atanh_of_a_site, carried(_source_at))
+REMAINDERS = (*_OF_REMAINDERS, _atanh_of_a_site, carried(_source_at))

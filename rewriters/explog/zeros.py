@@ -20,7 +20,7 @@ from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.cancelling import may_lose_digits
 from onnx_stable.rewriters.algebra.doubts import doubt_in
-from onnx_stable.rewriters.algebra.identities import summands
+from onnx_stable.rewriters.algebra.parts import summands
 from onnx_stable.rewriters.algebra.reading import follows_exponential, is_read_through, read
 from onnx_stable.rewriters.algebra.rounding import KEEPING_ERROR
 from onnx_stable.rewriters.algebra.sites import DIVIDING, log_fix

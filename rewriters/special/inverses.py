@@ -14,7 +14,7 @@ from onnx_stable._graph.operators import CONTRACTIONS, EXPONENTIAL, SUMS
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.reading import follows_exponential, read
 from onnx_stable.rewriters.algebra.sites import log_fix
-from onnx_stable.rewriters.algebra.terms import Hyperbolic
+from onnx_stable.rewriters.algebra.terms import growth_of_tanh
 from onnx_stable.rewriters.patterns import Call, Match, Variable, X, replaces, replaces_log_of
 from onnx_stable.rewriters.rule import Example, Fix, Rule, finds, one_of
 from onnx_stable.rewriters.special.lengths import is_cosine
@@ -97,10 +97,8 @@ def twice_atanh(x: Value) -> Value:
 @finds("Atanh", if_model_has=EXPONENTIAL)
 def _atanh_of_exponentials(root: Value) -> Fix | None:
     """Of a tanh by hand, or of 2 sigmoid(x) - 1."""
-    term = read(root.inputs[0])
-    if not isinstance(term.sole, Hyperbolic) or abs(term.coefficient) != 1:
-        return None
-    return log_fix(root, term.sole.growth**term.coefficient)
+    growth = growth_of_tanh(read(root.inputs[0]))
+    return growth and log_fix(root, growth)
 
 
 @Rule(
