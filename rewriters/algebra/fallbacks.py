@@ -85,7 +85,9 @@ def _moved_quotients(root: Value) -> list[Value]:
     return [each for each in moved if each.op == "Div" and each in parts]
 
 
-def with_cancelled(root: Value, term: Term, result: Value, *, falls_back: bool) -> Value:
+def with_cancelled(
+    root: Value, term: Term, result: Value, *, falls_back: bool, is_logged: bool
+) -> Value:
     """p / p is 1, but NaN for a p that is NaN. Past a move or a sum, the model tells where."""
     builder, near = builder_of(root), _cancelled(root, term, _is_in_place)
     wholes = [(root, term), *((x, read(x)) for x in _moved_quotients(root))]
@@ -96,7 +98,7 @@ def with_cancelled(root: Value, term: Term, result: Value, *, falls_back: bool) 
     for x in far:
         result = with_nans_of(result, builder.cast(x, result.dtype), Axes(), False)
     is_in_doubt = falls_back or bool(far)
-    return backed(root, term, result, is_in_doubt=is_in_doubt, is_logged=root.op in LOGARITHMS)
+    return backed(root, term, result, is_in_doubt=is_in_doubt, is_logged=is_logged)
 
 
 def _is_magnified(logarithm: Value, term: Term) -> bool:

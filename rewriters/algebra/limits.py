@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from onnx_stable._build.builder import builder_of
 from onnx_stable._graph.constants import uniform
@@ -59,3 +59,16 @@ def limited(op: str, term: Term, limit: Value | float, read: Callable[[Value], T
         if op == "Max"
         else Choice.term(builder.graph, signed < 0, (plain(limit), positive))
     )
+
+
+def limited_below_zero(term: Term, steps: Sequence[tuple[str, Value | float]]) -> Term | None:
+    """max(-t, -c) = -min(t, c), for each Max or Min with a constant."""
+    size = -term
+    if not (size.is_exponential and size.is_nonnegative):
+        return None
+    for op, limit in steps:
+        number = uniform(limit) if isinstance(limit, Value) else limit
+        if number is None or (op == "Max" and number >= 0):
+            return None
+        size = limited("Min" if op == "Max" else "Max", size, -number, plain)
+    return -size

@@ -31,6 +31,7 @@ from onnx_stable.rewriters.algebra.cancelling import (
     raised_share,
     share_of,
 )
+from onnx_stable.rewriters.algebra.identities import add
 from onnx_stable.rewriters.algebra.masking import cancels_a_mask, has_opposed_masks, may_cancel_in
 from onnx_stable.rewriters.algebra.moves import AsIn
 from onnx_stable.rewriters.algebra.parts import as_power_of_cosh, common_factor, has_exact_log
@@ -76,13 +77,32 @@ from onnx_stable.rewriters.algebra.unmasking import unmasked
 if TYPE_CHECKING:
     from onnx_stable.rewriters.algebra.evaluation import Evaluator
 
+_NEAR_ZERO = 0.125
+
 
 @memoized
 def log_of_term(evaluator: Evaluator, term: Term) -> Value:
     if term.is_simple and term.coefficient == 1 and (named := _log_of_atom(evaluator, term.sole)):
         return named
-    term, sizes = split_extent(term)
-    return expanded(_log_of_product(evaluator, term), sizes)
+    # Without its extent, a share would no longer be a part of its total.
+    term, sizes = (term, []) if isinstance(share_of(term), Reduced) else split_extent(term)
+    return expanded(_with_a_leading_share(evaluator, term, _log_of_product(evaluator, term)), sizes)
+
+
+def _with_a_leading_share(evaluator: Evaluator, term: Term, rough: Value) -> Value:
+    """A share of terms that have signs has no named logarithm, and so no digits near 0."""
+    total = None if term.is_nonnegative else share_of(term)
+    if not (total and evaluator.builder.has("Where")):
+        return rough
+    own = term.without(total)
+    if own not in total.operands or not any(atom.is_exponential for atom, _ in own.factors):
+        return rough
+    if isinstance(total, Reduced):
+        near = evaluator.normalised(term, total, reductions.log_of_leading_share)
+    else:
+        ratio = evaluator.value(add([each for each in total.terms if each != own]) / own)
+        near = 0 - elementwise.log1p(ratio)
+    return where(abs(near - rough) + abs(near) < _NEAR_ZERO, near, rough)
 
 
 def _log_of_product(evaluator: Evaluator, term: Term) -> Value:

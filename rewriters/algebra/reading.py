@@ -44,7 +44,7 @@ from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra import contractions
 from onnx_stable.rewriters.algebra.cancelling import divides_by_its_own_part
 from onnx_stable.rewriters.algebra.identities import add, logistic, reduce, simplify
-from onnx_stable.rewriters.algebra.limits import limited, magnitude
+from onnx_stable.rewriters.algebra.limits import limited, limited_below_zero, magnitude
 from onnx_stable.rewriters.algebra.log_shares import with_its_shares
 from onnx_stable.rewriters.algebra.moves import AsIn, move_of
 from onnx_stable.rewriters.algebra.parts import as_odds
@@ -437,7 +437,7 @@ def _extreme(value: Value) -> Term | None:
         steps = [(value.op, each) for each in value.inputs if each is not first]
     term = read(first)
     if not term.is_exponential or not term.is_nonnegative:
-        return None
+        return limited_below_zero(term, steps)
     for op, limit in steps:
         term = limited(op, term, limit, read)
     return term

@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 from functools import partial
 
+from onnx_stable._analysis.idioms import peak_axes
 from onnx_stable._build.builder import builder_of, clip, without_subnormals
 from onnx_stable._build.forms.elementwise import log1p_near_zero
 from onnx_stable._graph.memo import Unsupported, memoized
@@ -13,6 +14,7 @@ from onnx_stable._graph.operators import EXPONENTIAL
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import (
     divides_by_its_own_part,
+    exponents_in,
     has_an_inner_pole,
     needs_exact_scales,
     raised_share,
@@ -181,13 +183,16 @@ def _fix(root: Value, term: Term, *, is_logged: bool, sign: int = 1) -> Fix:
         if magnifies_an_unknown_error(term, is_logged):
             raise Unsupported(f"it takes {UNKNOWN_ERROR}")
         # The model's logarithm of a mask is infinite, and its limit is often the right value.
-        is_in_doubt = bool(doubt) or (mask_in(term).is_logged and may_give_up(result))
+        # Nor need a guard be right that takes the model's exact x - max(x) apart again.
+        has_limits = mask_in(term).is_logged or any(map(peak_axes, exponents_in(term)))
+        is_in_doubt = bool(doubt) or (has_limits and may_give_up(result))
         is_in_doubt |= bool(scan_in(term))  # it gives up on a vast growth
         result *= sign
         if is_logged and builder_of(root).has("Where") and needs_its_digits_near_zero(root):
             result = without_subnormals(result)
-        if not is_logged or root.op in LOGARITHMS:
-            return with_cancelled(root, term, result, falls_back=is_in_doubt)
+        is_of_two_logs = len(root.inputs) == 2 and all(map(follows_exponential, root.inputs))
+        if not is_logged or root.op in LOGARITHMS or is_of_two_logs:
+            return with_cancelled(root, term, result, falls_back=is_in_doubt, is_logged=is_logged)
         return backed(root, term, result, is_in_doubt=is_in_doubt, is_logged=True)
 
     is_rough = is_logged and lacks_digits_that_are_needed(root, term)

@@ -21,7 +21,7 @@ from onnx_stable.rewriters.algebra.cancelling import exponents_in, share_of
 from onnx_stable.rewriters.algebra.identities import simplify
 from onnx_stable.rewriters.algebra.logarithms import odds_of_share
 from onnx_stable.rewriters.algebra.moves import AsIn
-from onnx_stable.rewriters.algebra.parts import as_odds, as_power_of_cosh
+from onnx_stable.rewriters.algebra.parts import as_odds, as_power_of_cosh, common_factor
 from onnx_stable.rewriters.algebra.reading import (
     LOGARITHMS,
     follows_exponential,
@@ -32,7 +32,7 @@ from onnx_stable.rewriters.algebra.reading import (
 from onnx_stable.rewriters.algebra.reshaping import through_unit_axes
 from onnx_stable.rewriters.algebra.rounding import is_coarse, needs_its_digits_near_zero
 from onnx_stable.rewriters.algebra.scaling import split_extent
-from onnx_stable.rewriters.algebra.scans import shifted_back
+from onnx_stable.rewriters.algebra.scans import may_be_a_decay, shifted_back
 from onnx_stable.rewriters.algebra.sites import GROWING, log_fix, reach_at
 from onnx_stable.rewriters.algebra.terms import GAUSSIAN, Term, exp_of, holds_a, power_of_e
 from onnx_stable.rewriters.explog.barriers import barrier_after
@@ -142,6 +142,11 @@ def _is_total_of(atom: terms.Atom) -> bool:
     return len(parts) > 1 or any(isinstance(term.sole, terms.Reduced) for term in parts)
 
 
+def _share_a_factor(a: Term, b: Term) -> bool:
+    """As a joint and a marginal probability do. Rounded apart, its logarithm would not cancel."""
+    return a.is_nonnegative and b.is_nonnegative and not common_factor([a, b]).is_constant
+
+
 def _log_of_normaliser(root: Value) -> _Site | None:
     """y - log(sum), as one logarithm: rounded apart, two numbers near 500 lose 3e-5."""
     y, subtracted = root.inputs
@@ -174,7 +179,11 @@ def _log_of_normaliser(root: Value) -> _Site | None:
             return None  # its own rule keeps the digits of a small increment
         if above and (odds := as_odds(term)):
             return _Site(root, odds, sign, total)
-        if is_share or (is_large and (is_named or _has_a_total(total))):
+        if (
+            is_share
+            or (above and _share_a_factor(above, total))
+            or (is_large and (is_named or _has_a_total(total)))
+        ):
             return _Site(root, term, sign, total)
     return None
 
@@ -198,12 +207,13 @@ def _shifted_prefix_sums(root: Value) -> _Site | None:
 
 
 def _log_of_scan(root: Value) -> _Site | None:
-    """log(cumsum(exp(y - c))) + c, for a prefix sum c."""
+    """log(cumsum(exp(y - c))) + c, for a prefix sum c of either sign."""
     for logarithm, c in (root.inputs, root.inputs[::-1]):
-        is_open = c.op in ("CumSum", "Pad") and logarithm.op in ("Add", "Log")
-        sums = _site_at(logarithm) if is_open else None
-        if sums and sums.sign == 1 and (term := shifted_back(sums.term, c)):
-            return _Site(root, term, total=sums.term)
+        sums = _site_at(logarithm) if logarithm.op in ("Add", "Log") and may_be_a_decay(c) else None
+        term = sums and sums.sign == 1 and shifted_back(sums.term, c, 1 if root.op == "Add" else -1)
+        if sums and term:
+            is_negated = root.op == "Sub" and c is root.inputs[0]
+            return _Site(root, term, -1 if is_negated else 1, sums.term)
     return None
 
 
@@ -225,9 +235,9 @@ def _site_at(root: Value) -> _Site | None:
     if root.op == "Neg":
         return _negated_softplus(root)
     if root.op == "Add":
-        return _log_of_normaliser(root) or _shifted_prefix_sums(root) or _log_of_scan(root)
+        return _log_of_scan(root) or _log_of_normaliser(root) or _shifted_prefix_sums(root)
     if root.op == "Sub":
-        return _log_of_normaliser(root)
+        return _log_of_scan(root) or _log_of_normaliser(root)
     return _log_of_exponentials(root)
 
 
@@ -248,7 +258,7 @@ def _is_a_negated_log(value: Value) -> bool:
 
 def _is_site_around_log(root: Value) -> bool:
     operands = (x.op in _LEADING_TO_LOG or _is_a_negated_log(x) for x in root.inputs)
-    is_of_a_scan = any(x.op in ("CumSum", "Pad") for x in root.inputs)
+    is_of_a_scan = any(map(may_be_a_decay, root.inputs))
     return (is_of_a_scan or any(operands)) and bool(_site_at(root))
 
 

@@ -98,7 +98,7 @@ def twice_atanh(x: Value) -> Value:
 def _atanh_of_exponentials(root: Value) -> Fix | None:
     """Of a tanh by hand, or of 2 sigmoid(x) - 1."""
     growth = growth_of_tanh(read(root.inputs[0]))
-    return growth and log_fix(root, growth)
+    return log_fix(root, growth) if growth else None
 
 
 @Rule(

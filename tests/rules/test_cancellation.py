@@ -252,3 +252,51 @@ def test_a_product_along_an_axis_over_one_of_its_factors(mode):
     x = np.random.default_rng(0).normal(size=(8, 6)).astype(F32)
     x[:, 1] -= 900
     assert_fixed(model, {"x": x}, mode, atol=0)
+
+
+def normal_tail(x):
+    return 0.5 * (1 + op.Erf(x * -0.75))
+
+
+@pytest.mark.parametrize("marginal", [sigmoid, softmax, normal_tail, op.Softplus])
+def test_a_factor_that_two_logarithms_share_cancels_before_it_is_rounded(marginal, mode):
+    model = sketch(lambda x, y: log(marginal(x) * sigmoid(y)) - log(marginal(x)), shape=ROW)
+    feeds = {"x": np.array([[-900, 30, -300, 0]], F32), "y": np.array([[9, 12, 0, -200]], F32)}
+    assert_fixed(model, feeds, mode, atol=0)
+
+
+def test_that_factor_keeps_its_nan(mode):
+    model = sketch(lambda x, y: log(sigmoid(x) * sigmoid(y)) - log(sigmoid(x)), shape=ROW)
+    (got,) = run(
+        rewritten(model, mode).model, {"x": WEIGHTS * F32([1, np.nan, 1, 1]), "y": WEIGHTS}
+    )
+    assert np.isnan(got).tolist() == [[False, True, False, False]]
+
+
+LEADING_SHARES = {
+    "of a sum along an axis": lambda x, w: log(normalised(w * sigmoid(x))),
+    "of two terms": lambda x, w: log((t := w * sigmoid(x)) / (t - 0.5 * w * sigmoid(x - 12) ** 2)),
+    "that a cancelled term had broadcast": lambda x, w: log(
+        normalised(op.Max(normal_tail(-x * 0.0625), -exp(w)))
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LEADING_SHARES)
+def test_a_leading_share_keeps_its_digits_whatever_the_signs(name, mode):
+    model = sketch(LEADING_SHARES[name], shape=("rows", "columns"))
+    x = np.array([[-200, -214, -215, -290], [-120, -140, -100, -160]], F32)
+    w = np.array([[-2, 1, -3, -0.5], [3, -1, 0.25, 1]], F32)
+    assert_fixed(model, {"x": x, "w": w}, mode, atol=1e-37)
+
+
+CLAMPED_BELOW_ZERO = {
+    "a floor under a logarithm": lambda x: log(-op.Max(log(sigmoid(x)), -100)),
+    "a clip of a negative multiple": lambda x: log(op.Clip(sigmoid(x) * -3, -1, 1) ** 2),
+}
+
+
+@pytest.mark.parametrize("name", CLAMPED_BELOW_ZERO)
+def test_a_negative_term_is_read_through_its_clamp(name, mode):
+    model = sketch(CLAMPED_BELOW_ZERO[name], shape=ROW)
+    assert_fixed(model, {"x": np.array([[-200, -1, 30, 200]], F32)}, mode)

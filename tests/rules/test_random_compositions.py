@@ -304,6 +304,9 @@ ONCE_FAILED = {
     "a float16 inverse root of sigmoids": 117350,
     "a logarithm of exactly 0 that a huge factor reads": 120578,
     "a sum that cancels to 0, of terms that can cancel too": 120386,
+    "a share of tails that are weighted by logarithms": 123715,
+    "a guard beside a masked matrix product of shifted exponentials": 121433,
+    "a guard beside a product of them": 121772,
 }
 
 

@@ -1,5 +1,7 @@
 """A linear recurrence that is written with prefix sums stays right over long decays and resets."""
 
+import itertools
+
 import numpy as np
 import pytest
 from harness import assert_all_right, assert_fixed, rewritten, run, runs_of
@@ -32,7 +34,7 @@ FORMS = {
 def feeds_of(length, dtype=F32):
     rng = np.random.default_rng(0)
     a = -rng.random((5, length)) * [[0.1], [60], [0.1], [0.1], [0.1]]
-    a[2:, 2::5] = [[-3000], [max(-1e9, np.finfo(dtype).min)], [-np.inf]]
+    a[2:, 2::5] = [[-3000], [max(-1e9, float(np.finfo(dtype).min))], [-np.inf]]
     return {"a": a.astype(dtype), "y": rng.normal(size=a.shape).astype(dtype)}
 
 
@@ -94,3 +96,78 @@ def test_a_lone_rate_decays_nothing_and_empty_tensors_run(rates, inputs, mode):
 @pytest.mark.parametrize("form", ["divided", "shifted by the maximum"])
 def test_it_is_verified(form):
     assert onnx_stable.rewrite(sketch(FORMS[form], shape=(2, 12)), verify=True).verification.passed
+
+
+WAYS = [{"exclusive": skips, "reverse": back} for skips in (0, 1) for back in (0, 1)]
+
+
+def reached(t, length, exclusive, reverse):
+    return {*(range(t + exclusive, length) if reverse else range(t + 1 - exclusive))}
+
+
+def by_pairs(a, x, of_rates, of_terms):
+    """Each term times the decay between it and its sum, from the rates that lie between."""
+    a, length, want = a.astype(np.longdouble), a.shape[1], np.zeros(x.shape)
+    for t in range(length):
+        for s in reached(t, length, **of_terms):
+            between = reached(t, length, **of_rates) ^ reached(s, length, **of_rates)
+            want[:, t] += x[:, s] * np.exp(a[:, sorted(between)].sum(1))
+    return want
+
+
+def either_way(a, y, of_rates, of_terms, in_logarithms=False):
+    c, is_alike = running(a, **of_rates), of_rates["reverse"] == of_terms["reverse"]
+    if in_logarithms:
+        sums = log(running(exp(y - c if is_alike else y + c), **of_terms))
+        return exp(sums + c if is_alike else sums - c)
+    if is_alike:
+        return running(exp(y) / exp(c), **of_terms) * exp(c)
+    return running(exp(y) * exp(c), **of_terms) / exp(c)
+
+
+@pytest.mark.parametrize("in_logarithms", [False, True])
+@pytest.mark.parametrize(("of_rates", "of_terms"), [*itertools.product(WAYS, WAYS)], ids=str)
+def test_sums_that_run_backwards_or_leave_their_own_out(of_rates, of_terms, in_logarithms):
+    def formula(a, y):
+        return either_way(a, y, of_rates, of_terms, in_logarithms)
+
+    result, feeds = rewritten(sketch(formula, shape=("rows", "steps"))), feeds_of(14)
+    want = by_pairs(feeds["a"], np.exp(feeds["y"].astype(F64)), of_rates, of_terms)
+    for rows in (slice(None), slice(1), slice(0)):  # the first row alone takes the quick way
+        some = {name: each[rows] for name, each in feeds.items()}
+        assert_all_right(run(result.model, some), [want[rows]], some)
+
+
+RATES = np.array([0.5, 1, 3])
+CHANNELS = {
+    "a rate for each": lambda c: c.unsqueeze(2) * RATES,
+    "a time constant for each": lambda c: op.Reshape(c, [5, 12, 1]) / (1 / RATES),
+    "turned twice": lambda c: op.Transpose(-c.T.unsqueeze(2) * -RATES, perm=[1, 0, 2]),
+    "with an offset": lambda c: RATES - c.unsqueeze(2) * -RATES,
+}
+
+
+@pytest.mark.parametrize("dtype", [F16, F32, F64])
+@pytest.mark.parametrize("spelling", CHANNELS)
+def test_a_prefix_sum_that_channels_scale(spelling, dtype, mode):
+    def formula(a, y):
+        decay = exp(CHANNELS[spelling](running(a)))
+        return running(exp(y).unsqueeze(2) / decay) * decay
+
+    feeds = feeds_of(12, dtype)
+    want = states(feeds["a"][..., None] * RATES, np.exp(feeds["y"].astype(F64))[..., None])
+    for outputs in runs_of(rewritten(sketch(formula, dtype, shape=(5, 12)), mode), feeds, mode):
+        assert_all_right(outputs, [want], feeds)
+
+
+def test_discounted_returns_are_verified():
+    model = sketch(lambda a, y: either_way(a, y, WAYS[2], WAYS[1]), shape=(2, 12))
+    assert onnx_stable.rewrite(model, verify=True).verification.passed
+
+
+def test_a_factor_that_changes_along_the_axis_makes_no_recurrence(mode):
+    def formula(a, y):
+        decay = exp(running(a) * np.arange(1.0, 7))
+        return running(exp(y) / decay) * decay
+
+    assert_fixed(sketch(formula, shape=(2, 6)), {k: v[:2] for k, v in feeds_of(6).items()}, mode)

@@ -82,6 +82,14 @@ def log_of_shares(terms: Scaled, axes: Axes) -> Value:
     return below - log1p(others + (ties - 1))
 
 
+def log_of_leading_share(terms: Scaled, axes: Axes) -> Value:
+    """log(t / sum(t)) for a t that outweighs the others, whatever their signs. Theirs is NaN."""
+    builder, (parts, _) = builder_of(terms.any_part), scaled.shifted(terms, axes)
+    leads = abs(parts) > builder.reduce("ReduceSum", abs(parts), axes) * 0.8
+    others = builder.reduce("ReduceSum", where(leads, 0, parts), axes)
+    return where(leads, 0 - log1p(others / parts), math.nan)
+
+
 def softmax(x: Value, axes: Axes, *, by_hand: bool) -> Value:
     builder = builder_of(x)
     if by_hand and x.dtype == FLOAT64 and axes.onward_from is None:

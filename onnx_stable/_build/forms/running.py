@@ -125,27 +125,50 @@ def cumulative_sum(x: Scaled, axis: int, *, exclusive: bool, reverse: bool) -> S
     return named("CumSumExp", result, x)
 
 
-def decayed_sum(x: Scaled, rates: Value, axis: int) -> Scaled:
-    """h[t] = exp(rates[t]) h[t - 1] + x[t]. Once the decay is out of range, no rates cancel."""
-    builder, ends = builder_of(rates), ((0, 1), (1, END))
-    # The first decays nothing, so a lone rate that is broadcast must not either.
-    (own,) = builder.from_front((axis,), rank_of(rates))
-    first, others = (builder.slice(rates, own, *each) for each in ends)
-    rates = assume_shape(builder.op("Concat", clip(first, 0, 0), others, axis=own), shape_of(rates))
+def _after_a_zero(x: Value, axis: int, *, reverse: bool, is_delayed: bool) -> Value:
+    """With 0 for the first element. If it is delayed, each has moved on a place to make room."""
+    builder = builder_of(x)
+    (axis,) = builder.from_front((axis,), rank_of(x))
+    zero = builder.spread(builder.constant(0, x.dtype), builder.slice(x, axis, 0, 1))
+    others = builder.slice(x, axis, *((0, -1) if is_delayed != reverse else (1, END)))
+    parts = (others, zero) if reverse else (zero, others)
+    return assume_shape(builder.op("Concat", *parts, axis=axis), shape_of(x))
+
+
+def between_terms(rates: Value, axis: int, *, reverse: bool, is_early: bool) -> Value:
+    """Each rate at the term that it leads to. The first term has none, even if it is broadcast."""
+    return _after_a_zero(rates, axis, reverse=reverse, is_delayed=is_early)
+
+
+def decayed_sum(x: Scaled, rates: Value, axis: int, *, exclusive: bool, reverse: bool) -> Scaled:
+    """h[t] = exp(rates[t]) h[t - 1] + x[t], and without that last x if it is exclusive."""
+    builder = builder_of(rates)
     x = Scaled(x.mantissa, builder.spread(x.scale_or_zero(), rates), x.tame)
     rates = builder.spread(rates, scaled.level(x))
     (axis,) = builder.from_front((axis,), rank_of(rates))
     # A vast growth could undo decays whose sum has overflowed.
     bounded = where(rates > math.sqrt(largest(rates.dtype)), math.nan, rates)
-    exact = _by_windows(x, axis, exclusive=False, reverse=False, rates=bounded)
-    if _is_always_exact(rates, axis):
-        return named("CumSumExp", exact, x)
+    states = _by_windows(x, axis, exclusive=False, reverse=reverse, rates=bounded)
+    if not _is_always_exact(rates, axis):
+        states = _unless_mild(states, x, rates, axis, reverse=reverse)
+    if exclusive:
+        parts = states.any_part, states.scale_or_zero()
+        mantissa, scale = (_after_a_zero(p, axis, reverse=reverse, is_delayed=True) for p in parts)
+        states = scaled.times_exp(Scaled(mantissa, scale, states.tame), bounded)
+    return named("CumSumExp", states, x)
+
+
+def _unless_mild(exact: Scaled, x: Scaled, rates: Value, axis: int, *, reverse: bool) -> Scaled:
+    """While the decay is in range, its rounding may cancel."""
+    builder = builder_of(rates)
     along = builder.constant(axis, INT64)
-    decay = builder.op("CumSum", rates, along)
+    decay = builder.op("CumSum", rates, along, reverse=int(reverse))
     terms = scaled.multiply_out(x, decay)
-    sums, sizes = (builder.op("CumSum", each, along) for each in (terms, abs(terms)))
+    sums, sizes = (
+        builder.op("CumSum", t, along, reverse=int(reverse)) for t in (terms, abs(terms))
+    )
     trusted = is_trusted(sizes) & (sizes < largest(sizes.dtype)) & (abs(decay) < _ORDINARY_DECAY)
-    return named("CumSumExp", quick_if(trusted, Scaled(sums, decay), exact), x)
+    return quick_if(trusted, Scaled(sums, decay), exact)
 
 
 def _is_always_exact(terms: Value, axis: int) -> bool:
@@ -169,7 +192,7 @@ def _by_windows(
     sums = Partial(*(builder.op("Concat", *(p[::-1] if reverse else p), axis=axis) for p in pairs))
     if rates:
         none = builder.spread(builder.constant(0, slab.dtype), slab)
-        rates = builder.op("Concat", none, rates, axis=axis)
+        rates = builder.op("Concat", *((rates, none) if reverse else (none, rates)), axis=axis)
     known = length_along(shape, Axes((axis,)))
     positions, length = _positions(sums.level, axis, known)
     for window_steps in _windows(positions, known):
