@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from typing import NamedTuple
 
 from onnx_stable._graph.constants import split_constant, uniform
 from onnx_stable._graph.dims import Axes, reduced
@@ -18,7 +19,7 @@ from onnx_stable._graph.operators import (
     RESHAPING,
     SELECTING,
 )
-from onnx_stable._graph.shapes import keeps_dims, reduction_axes, shape_of
+from onnx_stable._graph.shapes import flipped_axis, integers, keeps_dims, reduction_axes, shape_of
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
 
@@ -288,3 +289,24 @@ def differ_by_a_move(a: Value, b: Value) -> bool:
     orders = (b.inputs, b.inputs[::-1]) if a.op in ("Add", "Mul") else (b.inputs,)
     pairs = (zip(a.inputs, order, strict=True) for order in orders)
     return any(all(x is y or differ_by_a_move(x, y) for x, y in each) for each in pairs)
+
+
+class PrefixSums(NamedTuple):
+    terms: Value
+    axis: int
+    exclusive: bool
+    reverse: bool
+
+
+def as_prefix_sums(value: Value) -> PrefixSums | None:
+    """A CumSum, or one between two flips, which is how PyTorch has to spell a backward one."""
+    if value.op == "CumSum" and (axis := integers(value.inputs[1])):
+        exclusive, reverse = (bool(value.attribute(name, 0)) for name in ("exclusive", "reverse"))
+        return PrefixSums(value.inputs[0], axis[0], exclusive, reverse)
+    is_open = value.op == "Slice" and value.inputs[0].op == "CumSum"
+    if not (is_open and (sums := as_prefix_sums(value.inputs[0]))):
+        return None
+    along = Axes.of((sums.axis,), shape_of(value)).single
+    if not (along and flipped_axis(value) == flipped_axis(sums.terms) == along):
+        return None
+    return sums._replace(terms=sums.terms.inputs[0], reverse=not sums.reverse)

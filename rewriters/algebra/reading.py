@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from onnx_stable._analysis.facts import length_along
 from onnx_stable._analysis.idioms import (
     as_log_of_increment,
+    as_prefix_sums,
     clip_limits,
     differ_by_a_move,
     without_casts,
@@ -31,7 +32,6 @@ from onnx_stable._graph.operators import (
     SUMS,
 )
 from onnx_stable._graph.shapes import (
-    integers,
     keeps_dims,
     rank_of,
     reduction_axes,
@@ -505,11 +505,11 @@ def _other_reduction(value: Value) -> Term | None:
 
 @_reads("CumSum")
 def _cumulative(value: Value) -> Term | None:
-    inner, axis = whole(value.inputs[0]), integers(value.inputs[1])
-    if not inner.is_exponential or not axis:
+    sums = as_prefix_sums(value)
+    if not sums or not (inner := whole(sums.terms)).is_exponential:
         return None
-    flags = (bool(value.attribute(name, 0)) for name in ("exclusive", "reverse"))
-    return Cumulative.term(value.graph, inner.unit, axis[0], *flags) * inner.coefficient
+    settings = sums.axis, sums.exclusive, sums.reverse
+    return Cumulative.term(value.graph, inner.unit, *settings) * inner.coefficient
 
 
 @_reads("MatMul", "Gemm", "Einsum")
@@ -530,6 +530,8 @@ def _contraction(value: Value) -> Term | None:
 
 
 def _move(value: Value) -> Term | None:
+    if sums := _cumulative(value):
+        return sums
     found = move_of(value)
     if found is None:
         return None

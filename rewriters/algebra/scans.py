@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
+from onnx_stable._analysis.idioms import PrefixSums, as_prefix_sums
 from onnx_stable._build.builder import builder_of, clip
 from onnx_stable._build.forms import running
 from onnx_stable._build.retyping import unrounded
@@ -17,7 +18,7 @@ from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import FLOAT64, is_float
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import CASTING, RESHAPING
-from onnx_stable._graph.shapes import integers, shape_of
+from onnx_stable._graph.shapes import flipped_axis, integers, shape_of
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.terms import Cumulative, Term, exp_of, plain, power_of_e
 
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     from onnx_stable.rewriters.algebra.evaluation import Evaluator
 
 _ARITHMETIC = ("Add", "Div", "Mul", "Sub")
-_MOVES = RESHAPING | {"Transpose"}
+_LINEAR = RESHAPING | CASTING | {*_ARITHMETIC, "Einsum", "Neg", "Pad", "Slice", "Transpose"}
 
 
 class _Steps(NamedTuple):
@@ -57,35 +58,52 @@ def scan_in(term: Term) -> Scan | None:
 @memoized
 def may_be_a_decay(c: Value) -> bool:
     """The quick test: is it made of a prefix sum by operators that have steps?"""
-    is_linear = c.op in (*_ARITHMETIC, "Neg", "Pad") or c.op in _MOVES or c.op in CASTING
-    is_open = is_linear and is_float(c) and "CumSum" in c.graph.operators
+    is_open = c.op in _LINEAR and is_float(c) and "CumSum" in c.graph.operators
     return c.op == "CumSum" or (is_open and any(map(may_be_a_decay, c.inputs)))
 
 
 @memoized
 def _steps_of(c: Value, axis: int) -> _Steps | None:
-    if not may_be_a_decay(c):
+    if not (may_be_a_decay(c) and is_float(c)):
         return None
-    if c.op == "CumSum":
-        return _of_prefix_sums(c, axis)
+    if sums := as_prefix_sums(c) or _less_its_own(c):
+        a = builder_of(c).widened(unrounded(sums.terms))
+        steps = _Steps(-a if sums.reverse else a, sums.exclusive != sums.reverse)
+        return steps if Axes.of((sums.axis,), shape_of(c)).single == axis else None
     if c.op in _ARITHMETIC:
         return _of_arithmetic(c, axis)
-    source = _axis_before(c, axis) if c.op in _MOVES else axis
-    if not source or (c.op == "Pad" and not _only_prepends_zeros(c)):
-        return None
-    steps = _steps_of(c.inputs[0], source)
+    if c.op == "Einsum":
+        return _of_einsum(c, axis)
+    source = _axis_before(c, axis)
+    steps = _steps_of(c.inputs[0], source) if source else None
     if not steps or (c.op in CASTING and c.dtype != FLOAT64):
         return steps
-    return steps._replace(values=builder_of(c).repeat(c, [steps.values, *c.inputs[1:]]))
+    values = builder_of(c).repeat(c, [steps.values, *c.inputs[1:]])
+    if flipped_axis(c) == axis:
+        return _Steps(-values, not steps.comes_late)
+    return _Steps(values, steps.comes_late)
 
 
-def _of_prefix_sums(c: Value, axis: int) -> _Steps | None:
-    along = integers(c.inputs[1])
-    if not (along and is_float(c)) or Axes.of(along, shape_of(c)).single != axis:
+def _less_its_own(c: Value) -> PrefixSums | None:
+    """cumsum(a) - a, which is how PyTorch has to spell an exclusive one."""
+    sums = as_prefix_sums(c.inputs[0]) if c.op == "Sub" else None
+    is_own = sums and not sums.exclusive and sums.terms is c.inputs[1]
+    return sums._replace(exclusive=True) if sums and is_own else None
+
+
+def _of_einsum(c: Value, axis: int) -> _Steps | None:
+    """One that keeps the axis, which only one operand has."""
+    spelled, _, result = c.attribute("equation", "").replace(" ", "").partition("->")
+    label = result[axis] if -axis <= len(result.rpartition(".")[2]) else "?"
+    if spelled.count(label) != 1:
         return None
-    exclusive, reverse = (bool(c.attribute(name, 0)) for name in ("exclusive", "reverse"))
-    a = builder_of(c).widened(unrounded(c.inputs[0]))
-    return _Steps(-a if reverse else a, exclusive != reverse)
+    for position, labels in enumerate(spelled.split(",")):
+        _, found, after = labels.partition(label)
+        if found and "." not in after and (steps := _steps_of(c.inputs[position], -1 - len(after))):
+            operands = [builder_of(c).cast(unrounded(x), steps.values.dtype) for x in c.inputs]
+            operands[position] = steps.values
+            return steps._replace(values=builder_of(c).repeat(c, operands))
+    return None
 
 
 def _of_arithmetic(c: Value, axis: int) -> _Steps | None:
@@ -106,6 +124,10 @@ def _of_arithmetic(c: Value, axis: int) -> _Steps | None:
 
 
 def _axis_before(moved: Value, axis: int) -> int | None:
+    if moved.op in CASTING or moved.op == "Neg" or flipped_axis(moved):
+        return axis
+    if moved.op in ("CumSum", "Pad", "Slice"):
+        return axis if moved.op == "Pad" and _only_prepends_zeros(moved) else None
     before, after = shape_of(moved.inputs[0]), shape_of(moved)
     if not (isinstance(before, tuple) and isinstance(after, tuple)) or -axis > len(after):
         return None

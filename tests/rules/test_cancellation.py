@@ -275,7 +275,7 @@ def test_that_factor_keeps_its_nan(mode):
 
 LEADING_SHARES = {
     "of a sum along an axis": lambda x, w: log(normalised(w * sigmoid(x))),
-    "of two terms": lambda x, w: log((t := w * sigmoid(x)) / (t - 0.5 * w * sigmoid(x - 12) ** 2)),
+    "of two terms": lambda x, w: log((t := w * sigmoid(x)) / (t + sigmoid(x - 12))),
     "that a cancelled term had broadcast": lambda x, w: log(
         normalised(op.Max(normal_tail(-x * 0.0625), -exp(w)))
     ),

@@ -143,6 +143,7 @@ CHANNELS = {
     "a rate for each": lambda c: c.unsqueeze(2) * RATES,
     "a time constant for each": lambda c: op.Reshape(c, [5, 12, 1]) / (1 / RATES),
     "turned twice": lambda c: op.Transpose(-c.T.unsqueeze(2) * -RATES, perm=[1, 0, 2]),
+    "by an Einsum": lambda c: op.Einsum(c, RATES, equation="bt,n->btn"),
     "with an offset": lambda c: RATES - c.unsqueeze(2) * -RATES,
 }
 
@@ -171,3 +172,38 @@ def test_a_factor_that_changes_along_the_axis_makes_no_recurrence(mode):
         return running(exp(y) / decay) * decay
 
     assert_fixed(sketch(formula, shape=(2, 6)), {k: v[:2] for k, v in feeds_of(6).items()}, mode)
+
+
+def flipped(x, end=-(2**63)):
+    return op.Slice(x, [-1], [end], [1], [-1])
+
+
+def backwards(x):
+    """PyTorch has no backward prefix sum."""
+    return flipped(running(flipped(x)))
+
+
+RETURNS = {
+    "less its own": lambda a, y: backwards(exp(y) * (d := exp(running(a) - a))) / d,
+    "from the end": lambda a, y: backwards(exp(y) / (d := exp(backwards(a)))) * d,
+    "turned round whole": lambda a, y: flipped(FORMS["divided"](flipped(a), flipped(y))),
+    "with its decay turned": lambda a, y: (
+        backwards(exp(y) / (d := flipped(exp(running(flipped(a)))))) * d
+    ),
+}
+
+
+@pytest.mark.parametrize("declared", [14, "steps"])
+@pytest.mark.parametrize("spelling", RETURNS)
+def test_discounted_returns_as_pytorch_exports_them(spelling, declared, mode):
+    feeds = {name: each[:4] for name, each in feeds_of(14).items()}
+    want = states(feeds["a"][:, ::-1], np.exp(feeds["y"][:, ::-1].astype(F64)))[:, ::-1]
+    result = rewritten(sketch(RETURNS[spelling], shape=(4, declared)), mode)
+    for outputs in runs_of(result, feeds, mode):
+        assert_all_right(outputs, [want], feeds)
+
+
+@pytest.mark.parametrize("end", [-7, -6, -4])
+def test_only_a_whole_flip_makes_a_backward_sum(end, mode):
+    model = sketch(lambda x: log(flipped(running(flipped(exp(x), end)), -99)), shape=(1, 6))
+    assert_fixed(model, {"x": np.array([[100, -200, 3, 0, -150, -300]], F32)}, mode)
