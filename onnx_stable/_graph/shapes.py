@@ -31,7 +31,7 @@ from onnx_stable._graph.values import Context, Node, Reference, Value
 
 _INTEGERS = (INT64, onnx.TensorProto.INT32)
 _LONGEST_SHAPE = 32
-_ENDLESS = 2**31 - 2  # exporters write the least integer of a type for "to the end"
+ENDLESS = 2**31 - 2  # beyond this, the end of a Slice stands for that of its axis
 _SLICE_OPERANDS = {"starts": None, "ends": None, "axes": (0,), "steps": (1,)}  # with defaults
 
 
@@ -144,7 +144,8 @@ def softmax_axes(softmax: Value) -> Axes:
     return Axes(onward_from=first)
 
 
-def _slicing(value: Value) -> list[Sequence[int] | None]:
+def slicing(value: Value) -> list[Sequence[int] | None]:
+    """The starts, ends, axes and steps of a Slice, each if it is known."""
     return [
         integers(x) if (x := value.optional_input(at)) else value.attribute(name, default)
         for at, (name, default) in enumerate(_SLICE_OPERANDS.items(), 1)
@@ -155,7 +156,7 @@ def flipped_axis(value: Value) -> int | None:
     """The axis, from the end, of a Slice that only turns one round."""
     if value.op != "Slice" or not value.optional_input(4):
         return None
-    starts, ends, along, steps = _slicing(value)
+    starts, ends, along, steps = slicing(value)
     if not (starts == steps == (-1,) and ends and along):
         return None
     shape = shape_of(value.inputs[0])
@@ -163,7 +164,7 @@ def flipped_axis(value: Value) -> int | None:
     if not (isinstance(shape, tuple) and axes.single and -axes.single <= len(shape)):
         return None
     length = shape[axes.single]
-    return axes.single if -ends[0] > (length if isinstance(length, int) else _ENDLESS) else None
+    return axes.single if -ends[0] > (length if isinstance(length, int) else ENDLESS) else None
 
 
 def positions_taken(value: Value, axis: int) -> list[int] | None:
@@ -174,7 +175,7 @@ def positions_taken(value: Value, axis: int) -> list[int] | None:
     along: Sequence[int] | None = (value.attribute("axis", 0),)
     positions = None
     if value.op == "Slice":
-        starts, ends, along, steps = _slicing(value)
+        starts, ends, along, steps = slicing(value)
         if starts and ends and steps and len(starts) == 1 and steps[0] > 0:
             positions = [*range(length)[starts[0] : ends[0] : steps[0]]]
     elif value.op == "Split":

@@ -22,6 +22,7 @@ from onnx_stable._graph.operators import MULTIPLYING, REDUCING, SCALING, SELECTI
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.cancelling import divides, may_lose_digits, share_of
+from onnx_stable.rewriters.algebra.increments import increment_of
 from onnx_stable.rewriters.algebra.masking import passes_over_a_guard
 from onnx_stable.rewriters.algebra.parts import summands
 from onnx_stable.rewriters.algebra.reach import reach
@@ -90,7 +91,7 @@ def doubt_in(term: Term, is_logged: bool) -> str:
 def has_rounded_ends(first: Term, second: Term) -> bool:
     """Are exp(a) and exp(b) of two hazards or rates, which the model has rounded apart?"""
     ends = [read(x).unit for x, _ in (*first.exponent, *second.exponent)]
-    if len(ends) != 2 or first.factors or second.factors:
+    if len(ends) != 2 or first.factors or second.factors or increment_of(first, second):
         return False
     shared = [atom for atom, n in ends[0].factors if n == ends[1].power_of(atom)]
     ends = [end.without(*shared) for end in ends]

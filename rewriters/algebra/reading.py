@@ -50,7 +50,7 @@ from onnx_stable.rewriters.algebra.moves import AsIn, move_of
 from onnx_stable.rewriters.algebra.parts import as_odds
 from onnx_stable.rewriters.algebra.reach import Degree, peaks_along, reach
 from onnx_stable.rewriters.algebra.rectifiers import hides_a_lost_sign
-from onnx_stable.rewriters.algebra.reshaping import moved, through_unit_axes
+from onnx_stable.rewriters.algebra.reshaping import as_two_of_a_kind, moved, through_unit_axes
 from onnx_stable.rewriters.algebra.terms import (
     Carried,
     Choice,
@@ -412,7 +412,7 @@ def _sum(value: Value) -> Term | None:
     if value.op == "Sub":
         terms[1] = -terms[1]
     if len({term.coefficient > 0 for term in terms}) > 1:
-        terms = [with_its_shares(term, whole) for term in terms]
+        terms = as_two_of_a_kind([with_its_shares(term, whole) for term in terms])
     total = add(terms) * (1 / len(terms) if value.op == "Mean" else 1)
     return _if_exponential(total, total, *terms)
 

@@ -10,7 +10,9 @@ from onnx_stable._graph.shapes import shape_of
 from onnx_stable.rewriters.algebra.identities import reduce
 from onnx_stable.rewriters.algebra.moves import AsIn, Move, Rearranged
 from onnx_stable.rewriters.algebra.terms import (
+    Logistic,
     Moved,
+    Normal,
     Plain,
     Reduced,
     Term,
@@ -28,6 +30,22 @@ def moved(move: Move, term: Term) -> Term:
         ((value, weight),) = term.exponent
         return exponential(term.graph, ((move.apply([value]), weight),)) * term.coefficient
     return Moved.term(term.graph, move, (term.unit,)) * term.coefficient
+
+
+def as_two_of_a_kind(terms: list[Term]) -> list[Term]:
+    """Two sigmoids or normal CDFs, for two selections of them: their gap has a form of its own."""
+    inside = [each for each in map(_moved_inside, terms) if each]
+    are_alike = len(inside) == len(terms) == 2 and type(inside[0].sole) is type(inside[1].sole)
+    return inside if are_alike and terms[0].coefficient == -terms[1].coefficient else terms
+
+
+def _moved_inside(term: Term) -> Term | None:
+    match term.sole:
+        case Moved(move, (Term(coefficient=1, sole=Logistic() | Normal() as atom),)):
+            if not move.depends_on_order and len(atom.operands[0].exponent) == 1:
+                inside = atom.with_operands(functools.partial(moved, move))
+                return inside.as_term() * term.coefficient
+    return None
 
 
 def through_unit_axes(term: Term, before: dims.Shape, move: AsIn) -> Term | None:

@@ -51,7 +51,12 @@ from onnx_stable.rewriters.algebra.parts import summands
 from onnx_stable.rewriters.algebra.reach import is_vast
 from onnx_stable.rewriters.algebra.reading import raised_probability
 from onnx_stable.rewriters.algebra.saturation import with_ones_apart
-from onnx_stable.rewriters.algebra.slopes import shortfall_of, slope_of, width_of
+from onnx_stable.rewriters.algebra.slopes import (
+    shortfall_of,
+    slope_of,
+    slope_over_increment,
+    width_of,
+)
 from onnx_stable.rewriters.algebra.terms import (
     Atom,
     Carried,
@@ -209,7 +214,9 @@ def _scaled_atom(evaluator: Evaluator, atom: Atom) -> Scaled:
         case NormalGap(first, second) | LogisticGap(first, second):
             form = gaussian.scaled_gap if isinstance(atom, NormalGap) else _logistic_gap
             ends = evaluator.exponent(first), evaluator.exponent(second)
-            return form(*ends, width_of(evaluator, first, second))
+            gap = form(*ends, width_of(evaluator, first, second))
+            slope = slope_over_increment(evaluator, atom)
+            return _chosen(slope.applies, parts(slope.term), gap) if slope else gap
         case Hyperbolic(growth):
             return Scaled(elementwise.tanh_with_small(evaluator.exponent(growth)), None)
         case Logistic(odds):

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
+import math
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from onnx_stable._build.builder import where, without_subnormals
 from onnx_stable._build.forms.reductions import log_of_shares
 from onnx_stable._build.forms.scaled import Scaled
-from onnx_stable._graph.formats import DOUBLE, format_of
+from onnx_stable._graph.formats import DOUBLE, format_of, smallest_normal
 from onnx_stable._graph.operators import CASTING, SELECTING
 from onnx_stable._graph.shapes import softmax_axes
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import may_lose_digits
 from onnx_stable.rewriters.algebra.doubts import doubt_in, has_rounded_ends
-from onnx_stable.rewriters.algebra.identities import add, complement, reduce
+from onnx_stable.rewriters.algebra.identities import add, complement, logistic, reduce
+from onnx_stable.rewriters.algebra.increments import increment_of
 from onnx_stable.rewriters.algebra.reach import Degree, reach
 from onnx_stable.rewriters.algebra.reading import (
     filled,
@@ -25,13 +26,19 @@ from onnx_stable.rewriters.algebra.reading import (
     whole,
 )
 from onnx_stable.rewriters.algebra.rounding import is_coarse
-from onnx_stable.rewriters.algebra.terms import Difference, Reduced, Softmax, Term, exponential
-from onnx_stable.rewriters.spellings import Multiple, multiple, sums
+from onnx_stable.rewriters.algebra.terms import (
+    Atom,
+    Difference,
+    NormalGap,
+    Reduced,
+    Softmax,
+    Term,
+    exponential,
+    power_of_e,
+)
 
 if TYPE_CHECKING:
     from onnx_stable.rewriters.algebra.evaluation import Evaluator
-
-_MOST_READINGS = 6
 
 
 class Slope(NamedTuple):
@@ -43,7 +50,7 @@ def slope_of(evaluator: Evaluator, gap: Difference) -> Slope | None:
     """For exp(a t) - exp(b t), with a t that can underflow: (a - b) t, and where that will do."""
     exponents = {value for each in gap.operands for value, _ in each.exponent}
     if gap.first.factors or gap.second.factors or len(exponents) != 1:
-        return None
+        return slope_over_increment(evaluator, gap)
     ((value, weight),) = (gap.first / gap.second).exponent
     steepest = max(abs(each) for term in gap.operands for _, each in term.exponent)
     if not follows_exponential(value) or not evaluator.builder.has("Where"):
@@ -53,6 +60,24 @@ def slope_of(evaluator: Evaluator, gap: Difference) -> Slope | None:
         return None
     edge = (format_of(value.dtype) or DOUBLE).roundoff / 4 / steepest
     return Slope(abs(evaluator.lift_exponent(value)) < edge, term)
+
+
+def slope_over_increment(evaluator: Evaluator, gap: Atom) -> Slope | None:
+    """For f(x + d) - f(x), with a d that can underflow: f'(x) d."""
+    first, second = gap.operands
+    d = None if first.factors or second.factors else increment_of(first, second)
+    if not (d and not d.moves and follows_exponential(d.core) and evaluator.builder.has("Where")):
+        return None
+    term = whole(d.core) * d.scale
+    if reach(term).small is not Degree.BADLY or may_lose_digits(term, True):
+        return None
+    if isinstance(gap, NormalGap):
+        x = evaluator.exponent(second)
+        slope = power_of_e(-(x * x)) * (1 / math.sqrt(math.pi))
+    else:
+        slope = second if isinstance(gap, Difference) else logistic(second) * logistic(second**-1)
+    edge = math.sqrt(smallest_normal(evaluator.dtype))
+    return Slope(abs(_with_its_digits(evaluator, d.core)) < edge, term * slope)
 
 
 def shortfall_of(evaluator: Evaluator, gap: Difference) -> Slope | None:
@@ -79,12 +104,19 @@ def _first_order(product: Term) -> Term | None:
     return add(rests) if rests and product.coefficient == 1 and not product.exponent else None
 
 
+def _can_be_sharpened(t: Value) -> bool:
+    return is_coarse(t) and not doubt_in(read(t), False)
+
+
+def _with_its_digits(evaluator: Evaluator, t: Value) -> Value:
+    return evaluator.value(whole(t)) if _can_be_sharpened(t) else evaluator.factor(t)
+
+
 def sharpened(evaluator: Evaluator, power: Term) -> Term:
     """exp(t), with t computed anew if the model's own, such as a Sigmoid, has no digits near 0."""
     match power:
-        case Term(factors=(), exponent=((t, weight),)) if is_coarse(t):
-            if not doubt_in(read(t), False):
-                return exponential(t.graph, ((evaluator.value(whole(t)), weight),))
+        case Term(factors=(), exponent=((t, weight),)) if _can_be_sharpened(t):
+            return exponential(t.graph, ((evaluator.value(whole(t)), weight),))
     return power
 
 
@@ -115,29 +147,13 @@ def width_of(evaluator: Evaluator, first: Term, second: Term) -> Value | None:
         is_shared = ratio.exponent and set(first.exponent) & set(second.exponent)
         exact = evaluator.exponent(ratio) if is_shared else None
     else:
-        ends = (_scaled(multiple(x), w) for x, w in (*first.exponent, *second.exponent))
-        exact = _increment(evaluator, *ends)
+        d = increment_of(first, second)
+        exact = d.moved(_with_its_digits(evaluator, d.core)) * d.scale if d else None
     can_underflow = any(follows_exponential(x) for x, _ in (*first.exponent, *second.exponent))
     if not (exact or can_underflow):
         return None
     a, b = (evaluator.exponent(with_exact_shares(evaluator, each)) for each in (first, second))
-    width = where(abs(a - b) + abs(exact) < 1, exact, a - b) if exact else a - b
+    width = where(abs(a - b) < 1, exact, a - b) if exact else a - b
     if evaluator.is_noisy and has_rounded_ends(first, second):
         width += (abs(a) + abs(b)) * (format_of(width.dtype) or DOUBLE).roundoff
     return without_subnormals(width) if can_underflow else width
-
-
-def _scaled(part: Multiple, weight: float) -> Multiple:
-    return part._replace(scale=part.scale * weight)
-
-
-def _increment(evaluator: Evaluator, a: Multiple, b: Multiple) -> Value | None:
-    """d, for x + d and x. If each has an addend of its own, neither is likely to be tiny."""
-    for ours, theirs in itertools.product(sums(a)[:_MOST_READINGS], sums(b)[:_MOST_READINGS]):
-        parts = [_scaled(part, weight * a.scale) for weight, part in ours.parts]
-        parts += [_scaled(part, weight * -b.scale) for weight, part in theirs.parts]
-        present = {(part.scale, part.identity) for part in parts}
-        left = [part for part in parts if (-part.scale, part.identity) not in present]
-        if len(left) == 1 < len(parts) and ours.constant * a.scale == theirs.constant * b.scale:
-            return left[0].moved(evaluator.factor(left[0].core)) * left[0].scale
-    return None

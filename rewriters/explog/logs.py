@@ -32,8 +32,9 @@ from onnx_stable.rewriters.algebra.reading import (
 from onnx_stable.rewriters.algebra.reshaping import through_unit_axes
 from onnx_stable.rewriters.algebra.rounding import is_coarse, needs_its_digits_near_zero
 from onnx_stable.rewriters.algebra.scaling import split_extent
-from onnx_stable.rewriters.algebra.scans import may_be_a_decay, shifted_back
+from onnx_stable.rewriters.algebra.scans import shifted_back
 from onnx_stable.rewriters.algebra.sites import GROWING, log_fix, reach_at
+from onnx_stable.rewriters.algebra.steps import follows_a_prefix_sum
 from onnx_stable.rewriters.algebra.terms import GAUSSIAN, Term, exp_of, holds_a, power_of_e
 from onnx_stable.rewriters.explog.barriers import barrier_after
 from onnx_stable.rewriters.explog.differences import (
@@ -209,7 +210,8 @@ def _shifted_prefix_sums(root: Value) -> _Site | None:
 def _log_of_scan(root: Value) -> _Site | None:
     """log(cumsum(exp(y - c))) + c, for a prefix sum c of either sign."""
     for logarithm, c in (root.inputs, root.inputs[::-1]):
-        sums = _site_at(logarithm) if logarithm.op in ("Add", "Log") and may_be_a_decay(c) else None
+        is_open = logarithm.op in ("Add", "Log") and follows_a_prefix_sum(c)
+        sums = _site_at(logarithm) if is_open else None
         term = sums and sums.sign == 1 and shifted_back(sums.term, c, 1 if root.op == "Add" else -1)
         if sums and term:
             is_negated = root.op == "Sub" and c is root.inputs[0]
@@ -258,7 +260,7 @@ def _is_a_negated_log(value: Value) -> bool:
 
 def _is_site_around_log(root: Value) -> bool:
     operands = (x.op in _LEADING_TO_LOG or _is_a_negated_log(x) for x in root.inputs)
-    is_of_a_scan = any(map(may_be_a_decay, root.inputs))
+    is_of_a_scan = any(map(follows_a_prefix_sum, root.inputs))
     return (is_of_a_scan or any(operands)) and bool(_site_at(root))
 
 

@@ -292,6 +292,7 @@ def test_a_leading_share_keeps_its_digits_whatever_the_signs(name, mode):
 
 CLAMPED_BELOW_ZERO = {
     "a floor under a logarithm": lambda x: log(-op.Max(log(sigmoid(x)), -100)),
+    "one over what it clips": lambda x: op.Clip(sigmoid(x) * -3, -1, 1) / sigmoid(x),
     "a clip of a negative multiple": lambda x: log(op.Clip(sigmoid(x) * -3, -1, 1) ** 2),
 }
 

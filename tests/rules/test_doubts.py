@@ -194,7 +194,7 @@ def test_an_addend_with_a_sign_of_its_own_can_cancel(mode):
 
 
 def test_an_unreadable_divisor_inside_a_product_is_left_alone(mode):
-    model = sketch(lambda x: log((d := op.Min(exp(x) * -3, 1)) @ (exp(x) / d).T), shape=(3, 3))
+    model = sketch(lambda x: log((d := op.Atan(exp(x))) @ (exp(x) / d).T), shape=(3, 3))
     assert any("better than a wrong number" in x.reason for x in rewritten(model, mode).skipped)
 
 

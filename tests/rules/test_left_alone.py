@@ -121,7 +121,7 @@ def test_what_the_author_put_in_between_is_reported(form, reason):
 
 
 def test_a_quotient_is_not_made_exact_on_one_side_only():
-    model = sketch(lambda x: op.Clip(sigmoid(x) * -3, -1, 1) / sigmoid(x))
+    model = sketch(lambda x: op.Sin(sigmoid(x) * -3) / sigmoid(x))
     result = rewritten(model, disable=["shared-probability"])
     assert result.sites == []
     assert any("both sides of its division" in each.reason for each in result.skipped)
