@@ -24,6 +24,7 @@ from onnx_stable.rewriters.algebra.terms import (
     Atom,
     Choice,
     Difference,
+    Extent,
     Extreme,
     Group,
     Hyperbolic,
@@ -136,6 +137,8 @@ def _named_pair(a: Term, b: Term) -> Term | None:
         if a.sole.odds == b.sole.odds**-1:
             return common * _tanh_of(a.sole.odds) * size
         return common * LogisticGap.term(graph, a.sole.odds, b.sole.odds) * size
+    if (upper := _argument_of("Tanh", a)) and (lower := _argument_of("Tanh", b)):
+        return common * LogisticGap.term(graph, upper**2, lower**2) * (2 * size)
     if isinstance(a.sole, Normal) and isinstance(b.sole, Normal):
         return common * NormalGap.term(graph, a.sole.growth, b.sole.growth) * size
     if isinstance(a.sole, Reduced) and isinstance((share := simplify(b / a)).sole, Softmax):
@@ -234,6 +237,9 @@ def complement(p: Term) -> Term | None:
     graph, atom = p.graph, p.sole
     if p.is_constant:
         return Term(graph, 1 - p.coefficient) if 0 <= p.coefficient <= 1 else None
+    if isinstance(atom, Extent):
+        rest = complement(p.without(atom))
+        return rest and rest * p.unit
     if p.coefficient != 1:
         return None
     if isinstance(whole := share_of(p), Sum) and is_nonnegative(whole):

@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 
 from onnx_stable._graph.memo import memoized
+from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.steps import step_between
 from onnx_stable.rewriters.algebra.terms import Term
-from onnx_stable.rewriters.spellings import Multiple, multiple, sums
+from onnx_stable.rewriters.spellings import Multiple, multiple, products, sums
 
 _MOST_READINGS = 6
 
@@ -29,6 +30,23 @@ def increment_of(first: Term, second: Term) -> Multiple | None:
             return left[0]
         if len(left) == 2 and (step := _of_neighbours(*left)):
             return step
+    return None
+
+
+def roots_of(first: Term, second: Term) -> tuple[float, Value, Value] | None:
+    """k, u and v, for exp(k u^2) and exp(k v^2), as two normal densities are."""
+    found = [_as_square(x, weight) for x, weight in (*first.exponent, *second.exponent)]
+    match found:
+        case [(k, u), (other, v)] if k == other and len(first.exponent) == 1:
+            return k, u, v
+    return None
+
+
+def _as_square(x: Value, weight: float) -> tuple[float, Value] | None:
+    whole = multiple(x)
+    for constant, parts, _ in products(whole):
+        if len(parts) == 1 and parts[0][0] == 2 and not parts[0][1].moves:
+            return weight * whole.scale * constant, parts[0][1].core
     return None
 
 

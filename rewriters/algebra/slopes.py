@@ -16,7 +16,7 @@ from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import may_lose_digits
 from onnx_stable.rewriters.algebra.doubts import doubt_in, has_rounded_ends
 from onnx_stable.rewriters.algebra.identities import add, complement, logistic, reduce
-from onnx_stable.rewriters.algebra.increments import increment_of
+from onnx_stable.rewriters.algebra.increments import increment_of, roots_of
 from onnx_stable.rewriters.algebra.reach import Degree, reach
 from onnx_stable.rewriters.algebra.reading import (
     filled,
@@ -34,6 +34,7 @@ from onnx_stable.rewriters.algebra.terms import (
     Softmax,
     Term,
     exponential,
+    plain,
     power_of_e,
 )
 
@@ -65,7 +66,10 @@ def slope_of(evaluator: Evaluator, gap: Difference) -> Slope | None:
 def slope_over_increment(evaluator: Evaluator, gap: Atom) -> Slope | None:
     """For f(x + d) - f(x), with a d that can underflow: f'(x) d."""
     first, second = gap.operands
-    d = None if first.factors or second.factors else increment_of(first, second)
+    if first.factors or second.factors:
+        return None
+    roots = roots_of(first, second) if isinstance(gap, Difference) else None
+    d = increment_of(*map(power_of_e, roots[1:])) if roots else increment_of(first, second)
     if not (d and not d.moves and follows_exponential(d.core) and evaluator.builder.has("Where")):
         return None
     term = whole(d.core) * d.scale
@@ -74,6 +78,9 @@ def slope_over_increment(evaluator: Evaluator, gap: Atom) -> Slope | None:
     if isinstance(gap, NormalGap):
         x = evaluator.exponent(second)
         slope = power_of_e(-(x * x)) * (1 / math.sqrt(math.pi))
+    elif roots:
+        k, u, v = roots
+        slope = second * plain(evaluator.factor(u) + evaluator.factor(v)) * k
     else:
         slope = second if isinstance(gap, Difference) else logistic(second) * logistic(second**-1)
     edge = math.sqrt(smallest_normal(evaluator.dtype))
@@ -147,8 +154,7 @@ def width_of(evaluator: Evaluator, first: Term, second: Term) -> Value | None:
         is_shared = ratio.exponent and set(first.exponent) & set(second.exponent)
         exact = evaluator.exponent(ratio) if is_shared else None
     else:
-        d = increment_of(first, second)
-        exact = d.moved(_with_its_digits(evaluator, d.core)) * d.scale if d else None
+        exact = _exact_width(evaluator, first, second)
     can_underflow = any(follows_exponential(x) for x, _ in (*first.exponent, *second.exponent))
     if not (exact or can_underflow):
         return None
@@ -157,3 +163,13 @@ def width_of(evaluator: Evaluator, first: Term, second: Term) -> Value | None:
     if evaluator.is_noisy and has_rounded_ends(first, second):
         width += (abs(a) + abs(b)) * (format_of(width.dtype) or DOUBLE).roundoff
     return without_subnormals(width) if can_underflow else width
+
+
+def _exact_width(evaluator: Evaluator, first: Term, second: Term) -> Value | None:
+    if d := increment_of(first, second):
+        return d.moved(_with_its_digits(evaluator, d.core)) * d.scale
+    if not (roots := roots_of(first, second)):
+        return None
+    k, u, v = roots
+    gap = _exact_width(evaluator, power_of_e(u), power_of_e(v))
+    return gap and gap * (evaluator.factor(u) + evaluator.factor(v)) * k

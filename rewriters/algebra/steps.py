@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from onnx_stable._analysis.facts import length_along
 from onnx_stable._analysis.idioms import PrefixSums, as_prefix_sums
 from onnx_stable._build.builder import builder_of
 from onnx_stable._build.retyping import unrounded
@@ -18,7 +19,8 @@ from onnx_stable._graph.shapes import ENDLESS, flipped_axis, integers, shape_of,
 from onnx_stable._graph.values import Value
 
 _ARITHMETIC = ("Add", "Div", "Mul", "Sub")
-_LINEAR = RESHAPING | CASTING | {*_ARITHMETIC, "Einsum", "Neg", "Pad", "Slice", "Transpose"}
+_MOVES = RESHAPING | {"Concat", "Pad", "Slice", "Transpose"}
+_LINEAR = _MOVES | CASTING | {*_ARITHMETIC, "Einsum", "Neg"}
 
 
 class Steps(NamedTuple):
@@ -45,8 +47,8 @@ def steps_of(c: Value, axis: int) -> Steps | None:
         return own if Axes.of((sums.axis,), shape_of(c)).single == axis else None
     if c.op in _ARITHMETIC:
         return _of_arithmetic(c, axis)
-    if c.op == "Einsum":
-        return _of_einsum(c, axis)
+    if c.op in ("Concat", "Einsum"):
+        return (_after_a_start if c.op == "Concat" else _of_einsum)(c, axis)
     source = _axis_before(c, axis)
     steps = steps_of(c.inputs[0], source) if source else None
     if not steps or (c.op in CASTING and c.dtype != FLOAT64):
@@ -62,6 +64,22 @@ def _less_its_own(c: Value) -> PrefixSums | None:
     sums = as_prefix_sums(c.inputs[0]) if c.op == "Sub" else None
     is_own = sums and not sums.exclusive and sums.terms is c.inputs[1]
     return sums._replace(exclusive=True) if sums and is_own else None
+
+
+def _after_a_start(c: Value, axis: int) -> Steps | None:
+    """Of [0, cumsum(a)], and of [s, s + cumsum(a)]."""
+    start, rest, along = c.inputs[0], c.inputs[-1], Axes.of((c.attribute("axis", 0),), shape_of(c))
+    if len(c.inputs) != 2 or along.single != axis or length_along(shape_of(start), along) != 1:
+        return None
+    if rest.op == "Add" and start in rest.inputs:
+        sums = as_prefix_sums(rest.inputs[rest.inputs[0] is start])
+    else:
+        sums = as_prefix_sums(rest) if uniform(start) == 0 else None
+    if not sums or sums.exclusive or sums.reverse or not (steps := steps_of(rest, axis)):
+        return None
+    builder = builder_of(c)
+    none = builder.spread(builder.constant(0, steps.values.dtype), start)
+    return Steps(builder.repeat(c, [none, steps.values]), False)
 
 
 def _of_einsum(c: Value, axis: int) -> Steps | None:

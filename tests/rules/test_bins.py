@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from harness import assert_fixed
-from sketch import F16, F32, F64, exp, log, op, running, sigmoid, sketch
+from sketch import F16, F32, F64, exp, log, op, running, sigmoid, sketch, tanh
 
 import onnx_stable
 
@@ -29,6 +29,7 @@ def normal_cdf(x):
 SURVIVALS = {
     "by slices": lambda h: -rises(exp(-running(h))),
     "from the start": lambda h: -rises(exp(-op.Pad(running(h), [0, 1, 0, 0]))),
+    "after a joined zero": lambda h: -rises(exp(-op.Concat(np.zeros((2, 1)), running(h), axis=1))),
     "exclusive": lambda h: exp(-running(h, exclusive=1)) - exp(-running(h)),
     "backwards": lambda h: rises(exp(-running(h, reverse=1))),
     "delayed": lambda h: exp(-delayed(running(h))) - exp(-running(h)),
@@ -60,7 +61,33 @@ def test_ordinal_classes_between_growing_thresholds(cdf, step, mode):
     assert_fixed(model, {"x": STEPS.astype(F32), "y": np.array([[40], [-3]], F32)}, mode)
 
 
-@pytest.mark.parametrize("cdf", [sigmoid, normal_cdf, exp])
+def test_thresholds_that_grow_from_a_first_one(mode):
+    def formula(x, y):
+        return log(rises(sigmoid(op.Concat(y, y + running(op.Softplus(x)), axis=1))))
+
+    feeds = {"x": STEPS.astype(F32), "y": np.array([[40], [-3]], F32)}
+    assert_fixed(sketch(formula, x=(2, 5), y=(2, 1)), feeds, mode)
+
+
+def test_the_last_class_beside_a_column_of_ones(mode):
+    def formula(x):
+        ones, zeros = np.ones((2, 1)), np.zeros((2, 1))
+        return log(op.Concat(sigmoid(x), ones, axis=1) - op.Concat(zeros, sigmoid(x), axis=1))
+
+    x = np.array([[20, 25, 30], [-90, 0, 120]], F32)
+    assert_fixed(sketch(formula, shape=x.shape), {"x": x}, mode)
+
+
+def test_the_mean_of_a_narrow_piece_of_a_normal_tail(mode):
+    def formula(x, y):
+        a, b = y, y + op.Softplus(x)
+        return (exp(-(a**2) / 64) - exp(-(b**2) / 64)) / (normal_cdf(b) - normal_cdf(a))
+
+    feeds = {"x": STEPS.astype(F32), "y": np.array([[-44], [36]], F32)}
+    assert_fixed(sketch(formula, x=(2, 5), y=(2, 1)), feeds, mode)
+
+
+@pytest.mark.parametrize("cdf", [sigmoid, normal_cdf, exp, tanh])
 def test_a_width_that_is_a_probability(cdf, mode):
     model = sketch(lambda x, y: log(cdf(y + sigmoid(x)) - cdf(y)), x=(2, 5), y=(2, 1))
     assert_fixed(model, {"x": STEPS.astype(F32), "y": np.array([[18], [-24]], F32)}, mode)
