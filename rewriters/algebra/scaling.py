@@ -83,6 +83,7 @@ from onnx_stable.rewriters.algebra.terms import (
     Sum,
     Term,
     is_nonnegative,
+    power_of_e,
 )
 from onnx_stable.rewriters.algebra.unmasking import unmasked
 
@@ -215,7 +216,9 @@ def _scaled_atom(evaluator: Evaluator, atom: Atom) -> Scaled:
             form = gaussian.scaled_gap if isinstance(atom, NormalGap) else _logistic_gap
             ends = evaluator.exponent(first), evaluator.exponent(second)
             gap = form(*ends, width_of(evaluator, first, second))
-            slope = slope_over_increment(evaluator, atom)
+            # Where the two ends meet, the scale is that of the density.
+            height = 1 / math.sqrt(math.pi) if isinstance(atom, NormalGap) else 1
+            slope = slope_over_increment(evaluator, atom, power_of_e(gap.scale_or_zero()) * height)
             return _chosen(slope.applies, parts(slope.term), gap) if slope else gap
         case Hyperbolic(growth):
             return Scaled(elementwise.tanh_with_small(evaluator.exponent(growth)), None)
@@ -372,8 +375,13 @@ def _exponential_gap(a: Value, b: Value, width: Value | None) -> Scaled:
 
 
 def _logistic_gap(a: Value, b: Value, width: Value | None) -> Scaled:
-    """For a > b, sigmoid(a) - sigmoid(b) = sigmoid(a) sigmoid(-b) (1 - exp(b - a))."""
-    high, low = maximum(a, b), minimum(a, b)
-    gap = where(is_number(width), width, 0) if width else where(high > low, a - b, 0)
-    mantissa = elementwise.expm1(minimum(gap, 0)) - elementwise.expm1(minimum(-gap, 0))
+    """For a > b, sigmoid(a) - sigmoid(b) = sigmoid(a) sigmoid(-b) (1 - exp(b - a)).
+
+    All of it follows a Sign, which OpenVINO does not fuse, so that its registers suffice.
+    """
+    width = width or a - b
+    gap = where(is_number(width), width, 0)
+    sign = builder_of(gap).op("Sign", gap)
+    high, low = where(sign > 0, a, b), where(sign > 0, b, a)
+    mantissa = (0 - elementwise.expm1(-(gap * sign))) * sign
     return Scaled(mantissa, elementwise.log_sigmoid(high) + elementwise.log_sigmoid(-low))

@@ -15,7 +15,7 @@ from onnx_stable._graph.shapes import softmax_axes
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import may_lose_digits
 from onnx_stable.rewriters.algebra.doubts import doubt_in, has_rounded_ends
-from onnx_stable.rewriters.algebra.identities import add, complement, logistic, reduce
+from onnx_stable.rewriters.algebra.identities import add, complement, reduce
 from onnx_stable.rewriters.algebra.increments import increment_of, roots_of
 from onnx_stable.rewriters.algebra.reach import Degree, reach
 from onnx_stable.rewriters.algebra.reading import (
@@ -29,7 +29,6 @@ from onnx_stable.rewriters.algebra.rounding import is_coarse
 from onnx_stable.rewriters.algebra.terms import (
     Atom,
     Difference,
-    NormalGap,
     Reduced,
     Softmax,
     Term,
@@ -51,7 +50,7 @@ def slope_of(evaluator: Evaluator, gap: Difference) -> Slope | None:
     """For exp(a t) - exp(b t), with a t that can underflow: (a - b) t, and where that will do."""
     exponents = {value for each in gap.operands for value, _ in each.exponent}
     if gap.first.factors or gap.second.factors or len(exponents) != 1:
-        return slope_over_increment(evaluator, gap)
+        return slope_over_increment(evaluator, gap, gap.second)
     ((value, weight),) = (gap.first / gap.second).exponent
     steepest = max(abs(each) for term in gap.operands for _, each in term.exponent)
     if not follows_exponential(value) or not evaluator.builder.has("Where"):
@@ -63,8 +62,8 @@ def slope_of(evaluator: Evaluator, gap: Difference) -> Slope | None:
     return Slope(abs(evaluator.lift_exponent(value)) < edge, term)
 
 
-def slope_over_increment(evaluator: Evaluator, gap: Atom) -> Slope | None:
-    """For f(x + d) - f(x), with a d that can underflow: f'(x) d."""
+def slope_over_increment(evaluator: Evaluator, gap: Atom, slope: Term) -> Slope | None:
+    """For f(x + d) - f(x), with a d that can underflow: d times the slope of f."""
     first, second = gap.operands
     if first.factors or second.factors:
         return None
@@ -75,14 +74,9 @@ def slope_over_increment(evaluator: Evaluator, gap: Atom) -> Slope | None:
     term = whole(d.core) * d.scale
     if reach(term).small is not Degree.BADLY or may_lose_digits(term, True):
         return None
-    if isinstance(gap, NormalGap):
-        x = evaluator.exponent(second)
-        slope = power_of_e(-(x * x)) * (1 / math.sqrt(math.pi))
-    elif roots:
+    if roots:
         k, u, v = roots
-        slope = second * plain(evaluator.factor(u) + evaluator.factor(v)) * k
-    else:
-        slope = second if isinstance(gap, Difference) else logistic(second) * logistic(second**-1)
+        slope *= plain(evaluator.factor(u) + evaluator.factor(v)) * k
     edge = math.sqrt(smallest_normal(evaluator.dtype))
     return Slope(abs(_with_its_digits(evaluator, d.core)) < edge, term * slope)
 

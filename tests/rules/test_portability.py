@@ -247,3 +247,13 @@ def test_an_if_with_open_sizes_is_reshaped_or_openvino_spoils_a_later_concat():
 def test_a_difference_has_one_series_for_which_openvino_has_registers():
     model = rewritten(sketch(lambda a, b: exp(a) - exp(b))).model
     assert op_types(model).count("Div") == 1
+
+
+def test_the_series_of_a_gap_of_sigmoids_follow_a_sign_which_openvino_does_not_fuse():
+    nodes = rewritten(sketch(lambda a, b: log(sigmoid(a) - sigmoid(b)))).model.graph.node
+    later = set()
+    for node in nodes:
+        if node.op_type == "Sign" or later & {*node.input}:
+            later |= {*node.output}
+    quotients = {node.output[0] for node in nodes if node.op_type == "Div"}
+    assert quotients and quotients <= later
