@@ -368,7 +368,7 @@ def _exponential_gap(a: Value, b: Value, width: Value | None) -> Scaled:
     scale = saturated(larger)
     fall, is_negative = minimum(a, b) - scale, width < 0 if width else a < b
     fall = where(abs(fall) < 1, -abs(width), fall) if width else fall
-    size = maximum(larger - scale, -1) - elementwise.expm1(fall)
+    size = maximum(larger - scale, -1) - elementwise.expm1(elementwise.unfused(fall))
     # The Clips are 1 and 2, or a NaN that a runtime's Max and Min may have dropped.
     sign = clip(a, 1, 1) - clip(b, 2, 2) * builder_of(a).one_where(is_negative, a.dtype)
     return Scaled(size * sign, scale)

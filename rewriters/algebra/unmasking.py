@@ -25,7 +25,7 @@ from onnx_stable._build.builder import (
     where,
 )
 from onnx_stable._build.forms import exponents, scaled
-from onnx_stable._build.forms.elementwise import rounding_of_sum
+from onnx_stable._build.forms.elementwise import rounding_of_sum, unfused
 from onnx_stable._build.forms.exponents import UNIT
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.formats import largest
@@ -416,7 +416,7 @@ def _of_atom(evaluator: Evaluator, atom: Atom) -> Unmasked:
                 return parts._replace(rest=power_of_e(ordinary - peak) * power_of_e(small))
             return parts._replace(rest=power_of_e((ordinary - peak) - log(total)))
         case terms.Logistic() | terms.Softplus():  # far below 0 it is its odds
-            x = evaluator.exponent(first.rest) + first.offset(evaluator)
+            x = unfused(evaluator.exponent(first.rest) + first.offset(evaluator))
             is_far, near = x < -LEAST_MASK, type(atom).term(graph, power_of_e(x))
             masks = [where(is_far, mask, 0) for (mask,) in _by_size(evaluator, operands)]
             return result(terms.Choice, masks, is_far, (first.rest, near))

@@ -249,11 +249,20 @@ def test_a_difference_has_one_series_for_which_openvino_has_registers():
     assert op_types(model).count("Div") == 1
 
 
-def test_the_series_of_a_gap_of_sigmoids_follow_a_sign_which_openvino_does_not_fuse():
-    nodes = rewritten(sketch(lambda a, b: log(sigmoid(a) - sigmoid(b)))).model.graph.node
-    later = set()
-    for node in nodes:
+CAUSAL = np.where(np.tri(3), 0, -np.inf)
+CROWDED = {
+    "a gap of exponentials": lambda a, b: exp(a) - exp(b),
+    "a gap of sigmoids": lambda a, b: log(sigmoid(a) - sigmoid(b)),
+    "a masked sigmoid over an exponential": lambda a, b: (1 - sigmoid(a + CAUSAL)) / exp(a - b),
+}
+
+
+@pytest.mark.parametrize("name", CROWDED)
+def test_a_crowded_form_divides_after_a_sign_which_openvino_does_not_fuse(name):
+    later, quotients = set(), set()
+    for node in rewritten(sketch(CROWDED[name], shape=(3, 3))).model.graph.node:
         if node.op_type == "Sign" or later & {*node.input}:
             later |= {*node.output}
-    quotients = {node.output[0] for node in nodes if node.op_type == "Div"}
+        if node.op_type in ("Div", "Reciprocal"):
+            quotients |= {*node.output}
     assert quotients and quotients <= later

@@ -46,6 +46,12 @@ def rounding_of_sum(a: Value, b: Value) -> Value:
     return two_sum(saturated(a) * 0.5, saturated(b) * 0.5) * 2
 
 
+def unfused(x: Value) -> Value:
+    """x, after a Sign. That ends a run of fused nodes on OpenVINO, whose registers are few."""
+    builder = builder_of(x)
+    return builder.op("Sign", x) * abs(x) if builder.has("Sign") and not has_fused_ops(x) else x
+
+
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """From the constant term up."""
     total = x * coefficients[-1]

@@ -9,7 +9,7 @@ import operator
 from collections.abc import Sequence
 
 from onnx_stable._build.builder import builder_of, clip, saturated, where
-from onnx_stable._build.forms.elementwise import rounding_of_sum
+from onnx_stable._build.forms.elementwise import rounding_of_sum, unfused
 from onnx_stable._build.forms.scaled import Scaled, level, shift_for
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import FLOAT64
@@ -44,7 +44,8 @@ def rounding_of_difference(above: Sequence[Value], below: Sequence[Value]) -> Va
     below = [-each for each in below]
     totals = [functools.reduce(operator.add, side) for side in (above, below) if side]
     sums = (addends for addends in (above, below, totals) if len(addends) > 1)
-    return functools.reduce(operator.add, (_with_rounding(addends)[1] for addends in sums))
+    losses = [_with_rounding(addends)[1] for addends in sums]
+    return functools.reduce(operator.add, map(unfused, losses) if len(losses) > 1 else losses)
 
 
 def sum_below_peak(addends: Sequence[Value], axes: Axes, weights: Value | None = None) -> Value:
