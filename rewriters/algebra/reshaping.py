@@ -41,7 +41,7 @@ def as_two_of_a_kind(terms: list[Term]) -> list[Term]:
 
 def _moved_inside(term: Term) -> Term | None:
     match term.sole:
-        case Moved(move, (Term(coefficient=1, sole=Logistic() | Normal() as atom),)):
+        case Moved(AsIn() as move, (Term(coefficient=1, sole=Logistic() | Normal() as atom),)):
             if not move.depends_on_order and len(atom.operands[0].exponent) == 1:
                 inside = atom.with_operands(functools.partial(moved, move))
                 return inside.as_term() * term.coefficient

@@ -53,7 +53,8 @@ def steps_of(c: Value, axis: int) -> Steps | None:
     steps = steps_of(c.inputs[0], source) if source else None
     if not steps or (c.op in CASTING and c.dtype != FLOAT64):
         return steps
-    values = builder_of(c).repeat(c, [steps.values, *c.inputs[1:]])
+    # A Pad's own zero may be of a narrower type.
+    values = builder_of(c).repeat(c, [steps.values, *c.inputs[1 : 2 if c.op == "Pad" else None]])
     if flipped_axis(c) == axis:
         return Steps(-values, not steps.comes_late)
     return Steps(values, steps.comes_late)

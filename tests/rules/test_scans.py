@@ -207,3 +207,11 @@ def test_discounted_returns_as_pytorch_exports_them(spelling, declared, mode):
 def test_only_a_whole_flip_makes_a_backward_sum(end, mode):
     model = sketch(lambda x: log(flipped(running(flipped(exp(x), end)), -99)), shape=(1, 6))
     assert_fixed(model, {"x": np.array([[100, -200, 3, 0, -150, -300]], F32)}, mode)
+
+
+def test_float16_sums_after_a_zero_that_is_spelled_out(mode):
+    def formula(a, y):
+        c = op.Pad(running(op.Slice(a, [1], [2**31], [1])), [0, 1, 0, 0], np.zeros((), F16))
+        return running(exp(y) / exp(c)) * exp(c)
+
+    assert_follows_the_recurrence(sketch(formula, F16, shape=(5, 20)), feeds_of(20, F16), mode)
