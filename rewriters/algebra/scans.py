@@ -55,9 +55,9 @@ def in_steps(evaluator: Evaluator, term: Term, scan: Scan) -> Term:
     """The term, with its scan computed from a alone."""
     ((c, weight),), sums, axis = scan.decay.exponent, scan.sums, scan.axis
     rates = evaluator.factor(scan.steps.values) * (-weight if sums.reverse else weight)
-    rates = running.between_terms(
-        rates, axis, reverse=sums.reverse, is_early=scan.steps.comes_late != sums.reverse
-    )
+    # Each rate goes to the term that it leads to. The first term has none, even if it is broadcast.
+    is_early = scan.steps.comes_late != sums.reverse
+    rates = running.after_a_zero(rates, axis, reverse=sums.reverse, is_delayed=is_early)
     x = evaluator.scaled(sums.inner * scan.decay)
     states = running.decayed_sum(x, rates, axis, exclusive=sums.exclusive, reverse=sums.reverse)
     nans = clip(evaluator.lift(c), 0, 0)  # also of the rates that no state has needed

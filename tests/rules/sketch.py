@@ -122,6 +122,11 @@ def softmax(x, axis=-1):
     return op.Softmax(x, axis=axis)
 
 
+def columns(p, *limits):
+    start, end, *step = ([each] for each in limits)
+    return op.Slice(p, start, end, [1], *step)
+
+
 def running(x, **flags):
     return op.CumSum(x, np.int64(1), **flags)
 

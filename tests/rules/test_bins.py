@@ -3,15 +3,11 @@
 import numpy as np
 import pytest
 from harness import assert_fixed
-from sketch import F16, F32, F64, exp, log, op, running, sigmoid, sketch, tanh
+from sketch import F16, F32, F64, columns, exp, log, op, running, sigmoid, sketch, tanh
 
 import onnx_stable
 
 STEPS = np.array([[3, -14, -30, 1, -200], [60, -9, 0, -120, -20]])
-
-
-def columns(x, start, end):
-    return op.Slice(x, [start], [end], [1])
 
 
 def rises(x):

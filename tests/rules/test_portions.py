@@ -11,16 +11,24 @@ from harness import (
     run,
     runs_of,
 )
-from sketch import F16, F32, F64, exp, log, normalised, op, running, sigmoid, sketch, softmax
+from sketch import (
+    F16,
+    F32,
+    F64,
+    columns,
+    exp,
+    log,
+    normalised,
+    op,
+    running,
+    sigmoid,
+    sketch,
+    softmax,
+)
 from truth import truth
 
 KEPT = np.array([1, 0, 1, 1, 0, 1], bool)
 GROUPS = np.array([KEPT, ~KEPT, np.arange(6) < 2]).T.astype(F64)
-
-
-def columns(p, *limits):
-    start, end, *step = ([each] for each in limits)
-    return op.Slice(p, start, end, [1], *step)
 
 
 def feeds_of(dtype=F32):

@@ -125,7 +125,7 @@ def cumulative_sum(x: Scaled, axis: int, *, exclusive: bool, reverse: bool) -> S
     return named("CumSumExp", result, x)
 
 
-def _after_a_zero(x: Value, axis: int, *, reverse: bool, is_delayed: bool) -> Value:
+def after_a_zero(x: Value, axis: int, *, reverse: bool, is_delayed: bool) -> Value:
     """With 0 for the first element. If it is delayed, each has moved on a place to make room."""
     builder = builder_of(x)
     (axis,) = builder.from_front((axis,), rank_of(x))
@@ -133,11 +133,6 @@ def _after_a_zero(x: Value, axis: int, *, reverse: bool, is_delayed: bool) -> Va
     others = builder.slice(x, axis, *((0, -1) if is_delayed != reverse else (1, END)))
     parts = (others, zero) if reverse else (zero, others)
     return assume_shape(builder.op("Concat", *parts, axis=axis), shape_of(x))
-
-
-def between_terms(rates: Value, axis: int, *, reverse: bool, is_early: bool) -> Value:
-    """Each rate at the term that it leads to. The first term has none, even if it is broadcast."""
-    return _after_a_zero(rates, axis, reverse=reverse, is_delayed=is_early)
 
 
 def decayed_sum(x: Scaled, rates: Value, axis: int, *, exclusive: bool, reverse: bool) -> Scaled:
@@ -153,7 +148,7 @@ def decayed_sum(x: Scaled, rates: Value, axis: int, *, exclusive: bool, reverse:
         states = _unless_mild(states, x, rates, axis, reverse=reverse)
     if exclusive:
         parts = states.any_part, states.scale_or_zero()
-        mantissa, scale = (_after_a_zero(p, axis, reverse=reverse, is_delayed=True) for p in parts)
+        mantissa, scale = (after_a_zero(p, axis, reverse=reverse, is_delayed=True) for p in parts)
         states = scaled.times_exp(Scaled(mantissa, scale, states.tame), bounded)
     return named("CumSumExp", states, x)
 
