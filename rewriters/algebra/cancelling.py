@@ -307,9 +307,9 @@ def _has_signed_plateaus(term: Term) -> bool:
 
 @memoized
 def may_lose_digits(term: Term, is_magnified: bool) -> bool:
-    """Does a logarithm, a division or a huge factor read a subtraction that no identity spares?"""
+    """Does a logarithm, a root, a division or a huge factor read a subtraction that can cancel?"""
     for atom, power in term.factors:
-        is_exposed = is_magnified or power < 0
+        is_exposed = is_magnified or power < 1
         if subtracts(atom) and (is_exposed or _lifts_probabilities(term, atom)):
             return True
         if is_exposed and cancels_along_an_axis(atom):

@@ -119,7 +119,7 @@ def _named_pair(a: Term, b: Term) -> Term | None:
         for atom, power in a.factors
         if power * b.power_of(atom) > 0 and not (power - b.power_of(atom)) % 1
     )
-    common = Term(graph, 1.0, shared)
+    common = Term(graph, 1.0, shared, a.exponent if a.exponent == b.exponent else ())
     a, b = a / common, b / common
     for first, second in ((a, b), (b, a)):
         if first.is_constant and (named := _from_constant(first, second)):
