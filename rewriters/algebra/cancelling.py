@@ -77,14 +77,14 @@ def _sizes_a_weight(term: Term, whole: Atom) -> bool:
     if not size or not term.is_exponential:
         return False
     is_lone = size == 1 and [power for _, power in term.factors] == [1] and not subtracts(whole)
-    return (_is_weighted(term) and not is_lone) or abs(math.log(size)) > ORDINARY_CONSTANT
+    return (is_weighted(term) and not is_lone) or abs(math.log(size)) > ORDINARY_CONSTANT
 
 
 @memoized
-def _is_weighted(term: Term) -> bool:
+def is_weighted(term: Term) -> bool:
     return any(
         (isinstance(atom, Plain) and not is_switch(atom.value))
-        or any(map(_is_weighted, atom.operands))
+        or any(map(is_weighted, atom.operands))
         for atom, _ in term.factors
     )
 

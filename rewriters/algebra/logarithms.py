@@ -261,6 +261,7 @@ def _can_be_exactly_one(term: Term) -> bool:
     """As the model has p / max(p), whose two sides are now rounded apart. A share is not."""
     totals = [a for a, n in term.factors if n < 0 and isinstance(a, Reduced | Sum)]
     is_quotient = divides(term) and (not totals or any(map(selects, totals)))
+    is_quotient |= bool(term.exponent) and any(chooses(atom) for atom, _ in term.factors)
     return is_quotient and divides_by_its_own_part(term)
 
 

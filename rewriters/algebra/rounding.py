@@ -150,6 +150,10 @@ def _is_over_a_zero(node: Node) -> bool:
     return node.op in ("Div", "Mul") and any(zeros)
 
 
+def _asks_for_a_sign(node: Node) -> bool:
+    return node.op == "Sign" or (node.op in COMPARING and 0 in map(uniform, node.inputs))
+
+
 def is_magnified(value: Value) -> bool:
     """Can a root, a logarithm, a division, a factor or a sign make much of a subnormal value?"""
 
@@ -162,7 +166,9 @@ def is_magnified(value: Value) -> bool:
 
     found = results_of(value, KEEPING_ERROR, _MOST_VISITED)
     readers = ((node, x) for x in found for node in x.readers)
-    return any(magnifies(node, x) or lifts(node, x) or node.op == "Sign" for node, x in readers)
+    return any(
+        magnifies(node, x) or lifts(node, x) or _asks_for_a_sign(node) for node, x in readers
+    )
 
 
 def divides_out_its_own_error(term: Term) -> bool:

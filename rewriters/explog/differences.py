@@ -268,7 +268,8 @@ def _mirrored_formula(root: Value) -> list[Value]:
     )
     parts += downstream(starts, lambda v: v.dtype == FLOAT16 or is_inexact, _MOST_HELD)
     # Nor may the exact form of a probability meet the one that is held.
-    return parts + downstream(filter(is_coarse, parts), is_read_through, _MOST_HELD)
+    rough = (x for x in parts if is_coarse(x) or (x.op == "Log" and read(x).is_exponential))
+    return parts + downstream(rough, is_read_through, _MOST_HELD)
 
 
 MIRRORED = Hold(

@@ -5,22 +5,25 @@ The site is right to a rounding, which is then all there is. The model's own val
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 
 from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.idioms import squared
-from onnx_stable._build.builder import builder_of, where, without_subnormals
-from onnx_stable._graph.constants import is_fixed, split_constant
+from onnx_stable._build.builder import builder_of, maximum, where, without_subnormals
+from onnx_stable._graph.constants import is_fixed, split_constant, uniform
 from onnx_stable._graph.dtypes import is_float
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import CASTING, EXPONENTIAL, KEEPING_SMALL, POINTWISE, SELECTING
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import upstream
-from onnx_stable.rewriters.algebra.cancelling import may_lose_digits
+from onnx_stable.rewriters.algebra.cancelling import exponents_in, is_weighted, may_lose_digits
 from onnx_stable.rewriters.algebra.doubts import doubt_in
 from onnx_stable.rewriters.algebra.evaluation import Evaluator, evaluator_for
 from onnx_stable.rewriters.algebra.fallbacks import half_its_digits, or_as_written
+from onnx_stable.rewriters.algebra.parts import summands
+from onnx_stable.rewriters.algebra.reach import Degree
 from onnx_stable.rewriters.algebra.reading import LOGARITHMS, follows_exponential, read
 from onnx_stable.rewriters.algebra.rounding import (
     EPSILON,
@@ -29,10 +32,11 @@ from onnx_stable.rewriters.algebra.rounding import (
     least_size,
     magnifies,
 )
-from onnx_stable.rewriters.algebra.sites import PARTIAL, stable_value
+from onnx_stable.rewriters.algebra.sites import GROWING, PARTIAL, reach_at, stable_value, value_fix
 from onnx_stable.rewriters.algebra.terms import Sum, growth_of_tanh, holds_a
 from onnx_stable.rewriters.explog.logs import is_site_for_its_masks
 from onnx_stable.rewriters.explog.neighbours import POOLING, is_site, sites_behind
+from onnx_stable.rewriters.explog.ratios import value_site
 from onnx_stable.rewriters.half.large_results import Source, carried
 from onnx_stable.rewriters.rule import Fix, finds
 
@@ -40,6 +44,7 @@ _MAGNIFYING = ("Div", "Log", "Pow", "Reciprocal", "ReduceLogSum", "Sqrt")
 _OF_THE_FIRST = SELECTING | CASTING | KEEPING_SMALL | {"Abs", "Div", "Neg", "Pow", "Relu"}
 _Test = Callable[[Value], bool]
 _NEARBY = 24
+_ROUNDINGS_OF_A_SITE = 4  # a huge one shares the rounding of its logarithm
 CAN_CANCEL = f"{PARTIAL} its subtraction can still cancel"
 _UNMASKED_SIZE = 64.0  # of logarithms once their masks are off, for the rounding that they leave
 
@@ -146,7 +151,9 @@ def _unless_noise(root: Value, position: int, cancels: _Test) -> Fix | None:
 def _magnified_remainder(root: Value) -> Fix | None:
     position = int(root.op == "Div")
     x = root.inputs[position]
-    is_open = root.node and _differences_in(x, cancels_a_site) and magnifies(root.node, x)
+    has_a_domain = root.op == "Pow" and (uniform(root.inputs[1]) or 0) % 1
+    is_open = _differences_in(x, cancels_a_site) and root.node
+    is_open = is_open and (has_a_domain or magnifies(root.node, x))
     if not (is_open and can_vanish(x)) or (root.op == "Pow" and not is_fixed(root.inputs[1])):
         return None
     return _unless_noise(root, position, cancels_a_site)
@@ -164,6 +171,43 @@ def _remainder_over_a_site(root: Value) -> Fix | None:
     shared = (_formula_of(gap) & divisor for gap in gaps if not _has_an_identity(gap))
     vanishes = any(x.op in EXPONENTIAL for each in shared for x in each)
     return _unless_noise(root, 0, _cancels_anything) if vanishes else None
+
+
+def _is_huge(value: Value) -> bool:
+    """And no activation: that has signs of its own, and is centred as a matter of course."""
+    if not follows_exponential(value) or reach_at(value).large is not Degree.BADLY:
+        return False
+    return not any(
+        is_weighted(each) and not each.unit.is_nonnegative for each in summands(read(value))
+    )
+
+
+def _cancels_a_huge_site(total: Value) -> bool:
+    """As sqrt(exp(2x) + 1) - exp(x) does, whose rounding needs nothing to magnify it."""
+    huge = [*filter(_is_huge, total.inputs)]
+    if len(huge) < 2 or not can_cancel(total) or is_site(total):
+        return False
+    is_mended = any(value_site(x) and _is_huge(x) for each in huge for x in sites_behind(each))
+    sources = itertools.combinations((exponents_in(read(each)) for each in huge), 2)
+    return is_mended and any(a & b for a, b in sources)
+
+
+@finds("Add", "Sub", "Sum", if_model_has=GROWING)
+def _remainder_of_huge_terms(root: Value) -> Fix | None:
+    if not (_cancels_a_huge_site(root) and builder_of(root).has("Where")):
+        return None
+    if _has_an_identity(root):
+        return value_fix(root, read(root))
+
+    def build() -> Value:
+        evaluator = evaluator_for(root, read(root))
+        addends = [*map(evaluator.factor, root.inputs)]
+        total, size = evaluator.builder.repeat(root, addends), abs(addends[0])
+        is_noise = (size > 1) & (abs(total) < half_its_digits(root, size, evaluator.dtype))
+        excess = maximum(size - abs(total), 0) * _ROUNDINGS_OF_A_SITE
+        return or_as_written(root, where(is_noise, math.nan, total), rounded_as=excess)
+
+    return Fix(build, lambda value: value in root.inputs, CAN_CANCEL)
 
 
 def unless_at_a_pole(root: Value, distance: Value, result: Value) -> Value:
@@ -188,7 +232,7 @@ def _atanh_of_a_site(root: Value) -> Fix | None:
     return Fix(build, remark=CAN_CANCEL)
 
 
-_OF_REMAINDERS = (_magnified_remainder, _remainder_over_a_site)
+_OF_REMAINDERS = (_magnified_remainder, _remainder_over_a_site, _remainder_of_huge_terms)
 
 
 def _source_at(root: Value) -> Source | None:

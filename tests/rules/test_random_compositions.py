@@ -307,6 +307,8 @@ ONCE_FAILED = {
     "a share of tails that are weighted by logarithms": 123715,
     "a guard beside a masked matrix product of shifted exponentials": 121433,
     "a guard beside a product of them": 121772,
+    "the logarithm of a softplus that is held": 125963,
+    "a maximum over the exponential that wins it": 125494,
 }
 
 

@@ -1,0 +1,84 @@
+"""What is left when huge terms cancel: it is right, or it is what the model gave."""
+
+import numpy as np
+import pytest
+from harness import assert_fixed, assert_kept, is_right, rewritten, run, runs_of
+from sketch import F32, exp, normalised, op, sigmoid, sketch
+from truth import truth
+
+FEEDS = {
+    "x": np.array([[0.5, 13.383, 15.835, 38.016], [47.232, 50.866, 97.8, 170.5]], F32),
+    "y": np.array([[1.5, -21.523, -32.561, 20], [-64.2, 4.287, -4.55, 129.2]], F32),
+}
+SHAPE = (2, 4)
+
+
+def assert_right_or_the_models_own(form, mode, feeds=FEEDS, **tolerance):
+    model = sketch(form, shape=feeds["x"].shape)
+    feeds = {each.name: feeds[each.name] for each in model.graph.input}
+    (before,), (true,) = run(model, feeds), truth(model, feeds)
+    result = rewritten(model, mode)
+    assert result.sites
+    for (after,) in runs_of(result, feeds, mode):
+        is_kept = (after == before) | (~np.isfinite(after) & ~np.isfinite(before))
+        assert (is_right(after, true, **tolerance) | is_kept).all(), (before, after, true)
+
+
+@pytest.mark.parametrize("root", [op.Sqrt, lambda a: a**0.25])
+@pytest.mark.parametrize(
+    "gap",
+    [
+        lambda x, y: exp(x) - exp(x) ** 2 / (exp(x) + exp(y)),
+        lambda x, y: exp(x) - exp(x) * sigmoid(y),
+        lambda x, y: exp(x) - exp(x) * op.Tanh(y),
+    ],
+)
+def test_an_exponential_less_a_share_of_itself(root, gap, mode):
+    assert_fixed(sketch(lambda x, y: root(gap(x, y)), shape=SHAPE), FEEDS, mode)
+
+
+@pytest.mark.parametrize(
+    "gap",
+    [
+        lambda x, y: exp(x) + exp(y) - op.Max(exp(x), exp(y)),
+        lambda x, y: exp(x).sum() - exp(x).max(),
+        lambda x, y: exp(x) + exp(y) - exp(x) * sigmoid(y),
+    ],
+)
+def test_a_root_does_not_make_a_number_of_what_has_cancelled(gap, mode):
+    assert_right_or_the_models_own(lambda x, y: op.Sqrt(gap(x, y)), mode, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x, y: op.Sqrt(exp(x) * exp(x) + 1) - exp(x),
+        lambda x, y: (exp(x) - exp(y)) - exp(x),
+        lambda x, y: (exp(x) - 1) - (exp(x) - exp(y)),
+        lambda x, y: sigmoid(y) * exp(x).max() - exp(x),
+        lambda x, y: exp(x) / (exp(y) + exp(-x)) - exp(x * 2),
+    ],
+)
+def test_a_huge_site_that_cancels_does_not_leave_its_rounding(form, mode):
+    assert_right_or_the_models_own(form, mode, rtol=1e-4)
+
+
+def test_an_activation_is_centred_as_it_is():
+    def centred(x, w):
+        scaled = w * (sigmoid(x) / sigmoid(x).mean())
+        return scaled - scaled.mean()
+
+    assert [site.rule for site in rewritten(sketch(centred, shape=SHAPE)).sites] == ["exp-ratio"]
+
+
+def test_a_remainder_of_zero_stays_in_the_domain_of_a_power(mode):
+    model = sketch(lambda x, w: (w - (exp(x) * w).sum() / exp(x).sum()) ** 1.5, shape=(48, 2))
+    x = np.stack([np.linspace(20, 80, 48), np.zeros(48)], 1).astype(F32)
+    feeds = {"x": x, "w": np.tile(np.array([0.184, 0.9], F32), (48, 1))}
+    is_number = ~np.isnan(run(model, feeds)[0])
+    assert not np.isnan(run(rewritten(model, mode).model, feeds)[0][is_number]).any()
+
+
+def test_a_subnormal_share_is_still_above_zero(mode):
+    model = sketch(lambda x: (normalised(exp(x)) > 0).cast(F32), shape=(1, 3))
+    assert_kept(model, {"x": np.array([[-11.46, 76.573, -19.7]], F32)}, mode)
