@@ -232,7 +232,8 @@ def rounds_near_one(term: Term, *, is_magnified: bool = False) -> bool:
     if not (is_long or (is_magnified and _adds_up_to_one(term))):
         return False
     is_share = raised_share(term) and not (is_magnified and cancels_a_mask(term))
-    return not (odds_of_share(term) or _excess_over_one(term) or is_share)
+    is_named = odds_of_share(term) or _excess_over_one(term) or as_power_of_cosh(term)
+    return not (is_named or is_share)
 
 
 def _has_a_nested_total(term: Term) -> bool:
@@ -261,7 +262,7 @@ def _can_be_exactly_one(term: Term) -> bool:
     """As the model has p / max(p), whose two sides are now rounded apart. A share is not."""
     totals = [a for a, n in term.factors if n < 0 and isinstance(a, Reduced | Sum)]
     is_quotient = divides(term) and (not totals or any(map(selects, totals)))
-    is_quotient |= bool(term.exponent) and any(chooses(atom) for atom, _ in term.factors)
+    is_quotient |= bool(term.exponent) and holds_a(term, Extreme)
     return is_quotient and divides_by_its_own_part(term)
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Set
 
-from onnx_stable._analysis.facts import facts, scanned
+from onnx_stable._analysis.facts import Facts, facts, scanned
 from onnx_stable._analysis.safeguards import readers_of, results_of, results_that
-from onnx_stable._graph.constants import is_fixed, uniform
+from onnx_stable._graph.constants import is_fixed, split_constant, uniform
 from onnx_stable._graph.dtypes import HALVES
 from onnx_stable._graph.formats import largest
 from onnx_stable._graph.memo import memoized
@@ -25,6 +26,8 @@ from onnx_stable._graph.operators import (
 )
 from onnx_stable._graph.values import Node, Value
 from onnx_stable._graph.walks import walk
+from onnx_stable.rewriters.algebra.cancelling import exponents_in, is_weighted
+from onnx_stable.rewriters.algebra.parts import summands
 from onnx_stable.rewriters.algebra.reach import Degree, reach
 from onnx_stable.rewriters.algebra.reading import (
     LOGARITHMS,
@@ -69,20 +72,46 @@ def least_size(operand: Value) -> float:
     return abs(scale) if is_logarithm or is_coarse(core) else 0.0
 
 
+def _range_of(value: Value) -> Facts:
+    """Its term may know of a sign that its operands do not, as of p / p."""
+    low, high = facts(value)
+    is_positive = follows_exponential(value) and read(value).is_nonnegative
+    return Facts(max(low, 0) if is_positive else low, high)
+
+
 def can_cancel(total: Value) -> bool:
     """Is it a sum of which only the rounding of its addends may be left?"""
     if total.op not in ADDITIONS or len({*total.inputs}) < 2:  # of x and x, nothing or twice it is
         return False
-    ranges = [facts(each) for each in total.inputs]
+    ranges = [*map(_range_of, total.inputs)]
     ranges[1] = ranges[1].scaled(-1 if total.op == "Sub" else 1)
     is_signed = min(each.low for each in ranges) < 0 < max(each.high for each in ranges)
     return is_signed or any(map(least_size, total.inputs))
+
+
+def is_huge(value: Value) -> bool:
+    """And no activation: that has signs of its own, and is centred as a matter of course."""
+    if not follows_exponential(value) or reach(term := read(value)).large is not Degree.BADLY:
+        return False
+    return not any(is_weighted(each) and not each.unit.is_nonnegative for each in summands(term))
+
+
+def cancels_huge_terms(total: Value) -> bool:
+    """Of the same exponents, and so not by chance."""
+    huge = filter(is_huge, total.inputs) if total.op in ADDITIONS else ()
+    sources = itertools.combinations((exponents_in(read(each)) for each in huge), 2)
+    return any(a & b for a, b in sources) and can_cancel(total)
 
 
 def magnifies(node: Node, x: Value) -> bool:
     is_root = node.op == "Pow" and (uniform(node.inputs[1]) or 0) < 1
     is_divisor = node.op == "Div" and node.inputs[1] is x
     return is_root or is_divisor or node.op in ("Log", "Reciprocal", "ReduceLogSum", "Sqrt")
+
+
+def is_epsilon_added(value: Value) -> bool:
+    split = split_constant(value) if value.op == "Add" else None
+    return split is not None and abs(split[0]) < EPSILON
 
 
 def can_vanish(value: Value) -> bool:

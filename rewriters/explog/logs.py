@@ -176,7 +176,8 @@ def _log_of_normaliser(root: Value) -> _Site | None:
             continue
         is_named = isinstance(term.sole, terms.Logistic | terms.Softmax)
         is_share = above and term.is_nonnegative and share_of(split_extent(term)[0])
-        if as_log_of_increment(root) and not (is_named or odds_of_share(term)):
+        reaches_one = (rivals := odds_of_share(term)) and rivals[1] == term.coefficient
+        if as_log_of_increment(root) and not (is_named or reaches_one):
             return None  # its own rule keeps the digits of a small increment
         if above and (odds := as_odds(term)):
             return _Site(root, odds, sign, total)

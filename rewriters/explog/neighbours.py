@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from onnx_stable._analysis.safeguards import is_safeguarded, readers_of, results_of
+from onnx_stable._analysis.safeguards import is_safeguarded, readers_of, results_of, results_that
 from onnx_stable._build.builder import builder_of, exp, unless_nan, where
 from onnx_stable._graph.constants import is_fixed, uniform
 from onnx_stable._graph.dtypes import is_float
@@ -29,6 +29,7 @@ from onnx_stable.rewriters.algebra.rounding import (
     can_vanish,
     inexact_sources,
     is_coarse,
+    is_epsilon_added,
     needs_its_digits_near_zero,
 )
 from onnx_stable.rewriters.algebra.sites import reach_at, stable_log, value_fix
@@ -41,6 +42,7 @@ from onnx_stable.rewriters.spellings import multiple
 _NEARBY = 12
 POOLING = frozenset(["ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"])
 _GATHERING = POOLING | MOVING | {"CumSum", "Exp", "ReduceProd", "TopK"}
+_KEEPING_SIZE = SCALING | POOLING | {"Clip", "Max", "Min"}
 _POWERS = ("Pow", "Sqrt")
 _ARITHMETIC = SCALING | {"Add", "Clip", "Max", "Min", "Pow", "Relu", "Sqrt", "Sub", "Sum"}
 
@@ -65,15 +67,16 @@ def _meets_a_site(value: Value) -> bool:
 
 
 def is_magnified_with_a_site(p: Value) -> bool:
-    """Is it over a site's result, or times one and then under a root, a logarithm or a division?"""
+    """Is it in a quotient with a site's result, or times one and then magnified, as by a root?"""
 
     def magnifies_it(product: Value) -> bool:
-        if product.op == "Div" and can_vanish(divisor := product.inputs[1]):
-            return bool(sites_behind(divisor))
+        if product.op == "Div" and can_vanish(product.inputs[1]):
+            above, below = product.inputs
+            return bool(sites_behind(below) or (below in found and sites_behind(above)))
         is_joined = product.op in ("Max", "Min", "Mul") and any(map(sites_behind, product.inputs))
         return is_joined and needs_its_digits_near_zero(product)
 
-    found = results_of(p, SCALING | POOLING | {"Max", "Min"}, _NEARBY)
+    found = results_that(p, lambda x: x.op in _KEEPING_SIZE or is_epsilon_added(x), _NEARBY)
     return any(magnifies_it(each) for each in found if not is_site(each))
 
 

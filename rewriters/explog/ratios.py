@@ -16,6 +16,7 @@ from onnx_stable.rewriters.algebra import gradients, terms
 from onnx_stable.rewriters.algebra.cancelling import (
     divides_by_its_own_part,
     exponents_in,
+    is_weighted,
     may_lose_digits,
     share_of,
 )
@@ -82,7 +83,8 @@ def _huge_meets_tiny(root: Value) -> bool:
     pairs = (a, b), (b, a)
     if any(_outweighs(*pair, root) for pair in pairs):
         # A state times exp(rate), as in a flow or a state-space model, is not a site.
-        is_bare = (term.is_bare and term.unit.is_nonnegative) or _undoes_a_decay(term)
+        has_no_state = term.unit.is_nonnegative or not is_weighted(term)
+        is_bare = (term.is_bare and has_no_state) or _undoes_a_decay(term)
         if root.op == "Div" or a.inverted or b.inverted or is_bare or not reach(term).large:
             return True
     is_average = root.op == "Div" and _is_a_weighted_average(root)

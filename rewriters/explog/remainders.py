@@ -5,34 +5,34 @@ The site is right to a rounding, which is then all there is. The model's own val
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable
 
 from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.idioms import squared
 from onnx_stable._build.builder import builder_of, maximum, where, without_subnormals
-from onnx_stable._graph.constants import is_fixed, split_constant, uniform
+from onnx_stable._graph.constants import is_fixed, uniform
 from onnx_stable._graph.dtypes import is_float
 from onnx_stable._graph.memo import memoized
 from onnx_stable._graph.operators import CASTING, EXPONENTIAL, KEEPING_SMALL, POINTWISE, SELECTING
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import upstream
-from onnx_stable.rewriters.algebra.cancelling import exponents_in, is_weighted, may_lose_digits
+from onnx_stable.rewriters.algebra.cancelling import may_lose_digits
 from onnx_stable.rewriters.algebra.doubts import doubt_in
 from onnx_stable.rewriters.algebra.evaluation import Evaluator, evaluator_for
 from onnx_stable.rewriters.algebra.fallbacks import half_its_digits, or_as_written
-from onnx_stable.rewriters.algebra.parts import summands
-from onnx_stable.rewriters.algebra.reach import Degree
 from onnx_stable.rewriters.algebra.reading import LOGARITHMS, follows_exponential, read
 from onnx_stable.rewriters.algebra.rounding import (
     EPSILON,
     can_cancel,
     can_vanish,
+    cancels_huge_terms,
+    is_epsilon_added,
+    is_huge,
     least_size,
     magnifies,
 )
-from onnx_stable.rewriters.algebra.sites import GROWING, PARTIAL, reach_at, stable_value, value_fix
+from onnx_stable.rewriters.algebra.sites import GROWING, PARTIAL, stable_value, value_fix
 from onnx_stable.rewriters.algebra.terms import Sum, growth_of_tanh, holds_a
 from onnx_stable.rewriters.explog.logs import is_site_for_its_masks
 from onnx_stable.rewriters.explog.neighbours import POOLING, is_site, sites_behind
@@ -49,14 +49,9 @@ CAN_CANCEL = f"{PARTIAL} its subtraction can still cancel"
 _UNMASKED_SIZE = 64.0  # of logarithms once their masks are off, for the rounding that they leave
 
 
-def _is_epsilon_added(value: Value) -> bool:
-    split = split_constant(value) if value.op == "Add" else None
-    return split is not None and abs(split[0]) < EPSILON
-
-
 @memoized
 def cancels_a_site(value: Value) -> bool:
-    if not can_cancel(value) or _is_epsilon_added(value):
+    if not can_cancel(value) or is_epsilon_added(value):
         return False
     builder = builder_of(value)
     if builder.is_site(value):  # its own form has kept the digits, if an identity could
@@ -71,7 +66,7 @@ def _follows_a_site(value: Value) -> bool:
 
 def _carriers(value: Value) -> tuple[Value, ...]:
     """The operands whose smallness it keeps. In a sum of squares, one that cancels is no matter."""
-    if value.op in ("Clip", "Max", "Min", "Mul") or _is_epsilon_added(value):
+    if value.op in ("Clip", "Max", "Min", "Mul") or is_epsilon_added(value):
         return value.inputs
     is_total = value.op in POOLING and not squared(value.inputs[0])
     return value.inputs[:1] if is_total or value.op in _OF_THE_FIRST else ()
@@ -80,7 +75,7 @@ def _carriers(value: Value) -> tuple[Value, ...]:
 def _cancels_anything(value: Value) -> bool:
     if builder_of(value).is_site(value):
         return cancels_a_site(value)
-    return can_cancel(value) and not _is_epsilon_added(value)
+    return can_cancel(value) and not is_epsilon_added(value)
 
 
 @memoized
@@ -173,27 +168,16 @@ def _remainder_over_a_site(root: Value) -> Fix | None:
     return _unless_noise(root, 0, _cancels_anything) if vanishes else None
 
 
-def _is_huge(value: Value) -> bool:
-    """And no activation: that has signs of its own, and is centred as a matter of course."""
-    if not follows_exponential(value) or reach_at(value).large is not Degree.BADLY:
-        return False
-    return not any(
-        is_weighted(each) and not each.unit.is_nonnegative for each in summands(read(value))
-    )
-
-
 def _cancels_a_huge_site(total: Value) -> bool:
-    """As sqrt(exp(2x) + 1) - exp(x) does, whose rounding needs nothing to magnify it."""
-    huge = [*filter(_is_huge, total.inputs)]
-    if len(huge) < 2 or not can_cancel(total) or is_site(total):
+    if not cancels_huge_terms(total) or is_site(total):
         return False
-    is_mended = any(value_site(x) and _is_huge(x) for each in huge for x in sites_behind(each))
-    sources = itertools.combinations((exponents_in(read(each)) for each in huge), 2)
-    return is_mended and any(a & b for a, b in sources)
+    sites = (x for each in total.inputs for x in sites_behind(each))
+    return any(value_site(x) and is_huge(x) for x in sites)
 
 
 @finds("Add", "Sub", "Sum", if_model_has=GROWING)
 def _remainder_of_huge_terms(root: Value) -> Fix | None:
+    """As in sqrt(exp(2x) + 1) - exp(x), whose rounding needs nothing to magnify it."""
     if not (_cancels_a_huge_site(root) and builder_of(root).has("Where")):
         return None
     if _has_an_identity(root):

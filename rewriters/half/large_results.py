@@ -27,6 +27,7 @@ from onnx_stable.rewriters.algebra.reading import follows_exponential
 from onnx_stable.rewriters.algebra.rounding import (
     can_cancel,
     can_vanish,
+    cancels_huge_terms,
     is_magnified,
     least_size,
     needs_its_digits_near_zero,
@@ -111,7 +112,8 @@ def _joins_exponentials(value: Value) -> bool:
 
 
 def _cancels(value: Value) -> bool:
-    return follows_exponential(value) and can_cancel(value) and is_magnified(value)
+    is_shown = follows_exponential(value) and can_cancel(value) and is_magnified(value)
+    return is_shown or cancels_huge_terms(value)
 
 
 @memoized

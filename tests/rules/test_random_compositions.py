@@ -309,6 +309,8 @@ ONCE_FAILED = {
     "a guard beside a product of them": 121772,
     "the logarithm of a softplus that is held": 125963,
     "a maximum over the exponential that wins it": 125494,
+    "a quotient by itself, which cannot cancel in a sum": 126289,
+    "an increment that takes from a probability": 126442,
 }
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from harness import assert_fixed, assert_kept, is_right, rewritten, run, runs_of
-from sketch import F32, exp, normalised, op, sigmoid, sketch
+from sketch import F32, exp, log, normalised, op, sigmoid, sketch
 from truth import truth
 
 FEEDS = {
@@ -82,3 +82,15 @@ def test_a_remainder_of_zero_stays_in_the_domain_of_a_power(mode):
 def test_a_subnormal_share_is_still_above_zero(mode):
     model = sketch(lambda x: (normalised(exp(x)) > 0).cast(F32), shape=(1, 3))
     assert_kept(model, {"x": np.array([[-11.46, 76.573, -19.7]], F32)}, mode)
+
+
+@pytest.mark.parametrize("guard", [lambda p: p + 1e-12, lambda p: op.Clip(p, 1e-12, 1)])
+def test_a_guarded_probability_that_a_site_is_divided_by(guard, mode):
+    model = sketch(lambda x, y: log(sigmoid(y)) / guard(sigmoid(x)), shape=(1, 3))
+    feeds = {"x": np.array([[-19.8, -25, 1]], F32), "y": np.array([[-30, -200, 2]], F32)}
+    assert_fixed(model, feeds, mode)
+
+
+def test_a_log_cosh_keeps_its_digits_in_a_quotient(mode):
+    model = sketch(lambda x: log(op.Cosh(x)) / log(1 - op.Tanh(x) ** 2), shape=(1, 4))
+    assert_fixed(model, {"x": np.array([[1e-5, -1e-3, 2, 100]], F32)}, mode)
