@@ -299,7 +299,11 @@ class PrefixSums(NamedTuple):
 
 
 def as_prefix_sums(value: Value) -> PrefixSums | None:
-    """A CumSum, or one between two flips, which is how PyTorch has to spell a backward one."""
+    """Also as PyTorch has to spell them: backward between two flips, exclusive as cumsum(a) - a."""
+    if value.op == "Sub" and value.inputs[0].op != "Sub":
+        sums = as_prefix_sums(value.inputs[0])
+        is_own = sums and not sums.exclusive and sums.terms is value.inputs[1]
+        return sums._replace(exclusive=True) if sums and is_own else None
     if value.op == "CumSum" and (axis := integers(value.inputs[1])):
         exclusive, reverse = (bool(value.attribute(name, 0)) for name in ("exclusive", "reverse"))
         return PrefixSums(value.inputs[0], axis[0], exclusive, reverse)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from onnx_stable._analysis.facts import facts
+from onnx_stable._analysis.idioms import as_prefix_sums
 from onnx_stable._analysis.safeguards import results_of
 from onnx_stable._build.builder import Builder, builder_of, clip, saturated, where, with_nans_of
 from onnx_stable._build.forms import elementwise, exponents, gaussian, reductions, scaled
@@ -17,7 +18,7 @@ from onnx_stable._build.forms.scaled import Scaled
 from onnx_stable._build.retyping import unrounded
 from onnx_stable._graph.constants import split_constant
 from onnx_stable._graph.dims import Axes
-from onnx_stable._graph.dtypes import FLOAT16, FLOAT64, HALVES
+from onnx_stable._graph.dtypes import FLOAT16, FLOAT64, HALVES, INT64
 from onnx_stable._graph.formats import largest, smallest_normal
 from onnx_stable._graph.memo import Memo, memoized
 from onnx_stable._graph.operators import SELECTING
@@ -95,6 +96,10 @@ class Evaluator:
 
     def lift_exponent(self, value: Value) -> Value:
         """Where exponents cancel, what float16 rounds off them is all that is left."""
+        if value.op == "Sub" and (sums := as_prefix_sums(value)):
+            # The last step of a ray is 1e10, and swallows those before it.
+            terms, axis = self.lift_exponent(sums.terms), self.builder.constant(sums.axis, INT64)
+            return self.builder.op("CumSum", terms, axis, exclusive=1, reverse=int(sums.reverse))
         return self.lift(value, is_unrounded=self.has_exact_scales or self.has_a_gap)
 
     def factor(self, value: Value) -> Value:

@@ -41,7 +41,7 @@ def follows_a_prefix_sum(c: Value) -> bool:
 def steps_of(c: Value, axis: int) -> Steps | None:
     if not (follows_a_prefix_sum(c) and is_float(c)):
         return None
-    if sums := as_prefix_sums(c) or _less_its_own(c):
+    if sums := as_prefix_sums(c):
         a = builder_of(c).widened(unrounded(sums.terms))
         own = Steps(-a if sums.reverse else a, sums.exclusive != sums.reverse)
         return own if Axes.of((sums.axis,), shape_of(c)).single == axis else None
@@ -58,13 +58,6 @@ def steps_of(c: Value, axis: int) -> Steps | None:
     if flipped_axis(c) == axis:
         return Steps(-values, not steps.comes_late)
     return Steps(values, steps.comes_late)
-
-
-def _less_its_own(c: Value) -> PrefixSums | None:
-    """cumsum(a) - a, which is how PyTorch has to spell an exclusive one."""
-    sums = as_prefix_sums(c.inputs[0]) if c.op == "Sub" else None
-    is_own = sums and not sums.exclusive and sums.terms is c.inputs[1]
-    return sums._replace(exclusive=True) if sums and is_own else None
 
 
 def _after_a_start(c: Value, axis: int) -> Steps | None:
@@ -172,7 +165,7 @@ def _delayed(value: Value, axis: int) -> Value | None:
 def _without_its_own(c: Value, axis: int) -> PrefixSums | None:
     """An exclusive prefix sum, however it is spelled."""
     undelayed = _delayed(c, axis)
-    sums = as_prefix_sums(undelayed or c) or _less_its_own(c)
+    sums = as_prefix_sums(undelayed or c)
     if not sums or sums.exclusive or sums.reverse:
         return sums if sums and sums.exclusive and not undelayed else None
     terms = sums.terms if undelayed else _delayed(sums.terms, axis)

@@ -228,9 +228,9 @@ def _negated_softplus(root: Value) -> _Site | None:
     if term is None or not isinstance(read(logarithm).sole, terms.Softplus):
         return None
     inverse = simplify(term**-1)
-    if not isinstance(inverse.sole, terms.Logistic):
-        return None
-    return _Site(root, inverse)
+    # As a log-sigmoid, its -0 would become 0, which turns the sign of a pole.
+    is_named = isinstance(inverse.sole, terms.Logistic) and not needs_its_digits_near_zero(root)
+    return _Site(root, inverse) if is_named else None
 
 
 @memoized

@@ -12,7 +12,7 @@ from onnx_stable._build.builder import builder_of, exp, unless_nan, where
 from onnx_stable._graph.constants import is_fixed, uniform
 from onnx_stable._graph.dtypes import is_float
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import ADDITIONS, EXPONENTIAL, MOVING, SCALING
+from onnx_stable._graph.operators import ADDITIONS, EXPONENTIAL, KEEPING_SMALL, MOVING, SCALING
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import upstream, walk
 from onnx_stable.rewriters.algebra.doubts import doubt_in
@@ -42,7 +42,7 @@ from onnx_stable.rewriters.spellings import multiple
 _NEARBY = 12
 POOLING = frozenset(["ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"])
 _GATHERING = POOLING | MOVING | {"CumSum", "Exp", "ReduceProd", "TopK"}
-_KEEPING_SIZE = SCALING | POOLING | {"Clip", "Max", "Min"}
+_KEEPING_SIZE = SCALING | POOLING | KEEPING_SMALL | {"Clip", "Max", "Min"}
 _POWERS = ("Pow", "Sqrt")
 _ARITHMETIC = SCALING | {"Add", "Clip", "Max", "Min", "Pow", "Relu", "Sqrt", "Sub", "Sum"}
 

@@ -147,8 +147,9 @@ def _magnified_remainder(root: Value) -> Fix | None:
     position = int(root.op == "Div")
     x = root.inputs[position]
     has_a_domain = root.op == "Pow" and (uniform(root.inputs[1]) or 0) % 1
-    is_open = _differences_in(x, cancels_a_site) and root.node
-    is_open = is_open and (has_a_domain or magnifies(root.node, x))
+    if not (root.node and _differences_in(x, cancels_a_site)):
+        return None
+    is_open = has_a_domain or magnifies(root.node, x)
     if not (is_open and can_vanish(x)) or (root.op == "Pow" and not is_fixed(root.inputs[1])):
         return None
     return _unless_noise(root, position, cancels_a_site)

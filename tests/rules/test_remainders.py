@@ -94,3 +94,23 @@ def test_a_guarded_probability_that_a_site_is_divided_by(guard, mode):
 def test_a_log_cosh_keeps_its_digits_in_a_quotient(mode):
     model = sketch(lambda x: log(op.Cosh(x)) / log(1 - op.Tanh(x) ** 2), shape=(1, 4))
     assert_fixed(model, {"x": np.array([[1e-5, -1e-3, 2, 100]], F32)}, mode)
+
+
+def test_a_function_of_a_probability_that_vanishes_with_its_divisor(mode):
+    model = sketch(lambda x: op.Tanh(1 - sigmoid(x)) / log(sigmoid(x)), shape=(1, 4))
+    assert_fixed(model, {"x": np.array([[13.4, 38, 1, -200]], F32)}, mode)
+
+
+def test_a_negated_softplus_keeps_the_sign_of_its_pole(mode):
+    model = sketch(lambda x, w: w / -log(1 + exp(x)), shape=(1, 3))
+    feeds = {"x": np.array([[-140, -30, 100]], F32), "w": np.ones((1, 3), F32)}
+    assert_fixed(model, feeds, mode)
+
+
+def test_a_huge_last_step_does_not_swallow_those_before_it(mode):
+    def log_weights(x):
+        depth = op.Softplus(x)
+        return log(exp(-(op.CumSum(depth, np.int64(1)) - depth)) * (1 - exp(-depth)))
+
+    feeds = {"x": np.array([[70, 60, 1e10], [0.7, 0.3, 1e10]], F32)}
+    assert_fixed(sketch(log_weights, shape=(2, 3)), feeds, mode)
