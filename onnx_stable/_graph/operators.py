@@ -81,7 +81,8 @@ _ROWS = {
     "Sign": Op(_EACH, range=_UNIT, is_exact=True, decides=True),
     "Cast Acos Acosh Gelu Log Mish PRelu": Op(_EACH),
     "Asin Asinh Atanh Tan": Op(_EACH, keeps_small=True),
-    "Atan Celu Elu Selu": Op(_EACH, levels_off=True, keeps_small=True),
+    "Atan Selu": Op(_EACH, levels_off=True, keeps_small=True),
+    "Celu Elu": Op(_EACH, levels_off=True, is_exponential=True, keeps_small=True),
     "HardSwish Swish ThresholdedRelu": Op(_EACH),
     "Cos": Op(_EACH, range=_UNIT, levels_off=True),
     "Sin Softsign": Op(_EACH, range=_UNIT, keeps_small=True),
@@ -181,6 +182,7 @@ SHAPE_ONLY, CONTROL_FLOW = _laid_out(Layout.SHAPE), _laid_out(Layout.CONTROL)
 PRODUCTS, NORMS = _laid_out(Layout.PRODUCT), _laid_out(Layout.NORM)
 MOVING = family(lambda op: op.moves)
 EXPONENTIAL = family(lambda op: op.is_exponential)
+ELUS = family(lambda op: op.is_exponential and op.levels_off)
 MULTIPLYING = family(lambda op: op.multiplies)
 KEEPING_SMALL = family(lambda op: op.keeps_small)
 LEFTOVERS = family(lambda op: op.is_leftover)

@@ -19,7 +19,7 @@ from flint import arb
 from onnx_stable._analysis.idioms import is_unshifted
 from onnx_stable._graph.formats import SINGLE, Format
 from onnx_stable._graph.graph import Graph
-from onnx_stable._graph.operators import EXPONENTIAL, traits
+from onnx_stable._graph.operators import ELUS, EXPONENTIAL, traits
 from onnx_stable._graph.values import Array, Node
 from onnx_stable._truth import reals
 from onnx_stable._truth.custom_ops import LOGS_OF_SUMS
@@ -93,7 +93,8 @@ def _made_of_exponentials(graph: Graph) -> set[Node]:
     found: set[Node] = set()
     for value in graph.values.values():
         if (step := value.step) and step.op not in ("Log", *ENDING_IN_A_LOG):
-            is_made = step.op in EXPONENTIAL or any(each.step in found for each in step.operands)
+            is_origin = step.op in EXPONENTIAL and step.op not in ELUS
+            is_made = is_origin or any(each.step in found for each in step.operands)
             found |= {step} if is_made else set()
     return found
 

@@ -22,6 +22,7 @@ from onnx_stable._graph.operators import MULTIPLYING, REDUCING, SCALING, SELECTI
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.cancelling import divides, may_lose_digits, share_of
+from onnx_stable.rewriters.algebra.elus import is_raised_elu
 from onnx_stable.rewriters.algebra.increments import increment_of
 from onnx_stable.rewriters.algebra.masking import passes_over_a_guard
 from onnx_stable.rewriters.algebra.parts import summands
@@ -36,7 +37,6 @@ from onnx_stable.rewriters.algebra.reading import (
 from onnx_stable.rewriters.algebra.rounding import (
     KEEPING_ERROR,
     can_cancel,
-    can_vanish,
     hides_an_overflow,
     inexact_sources,
     is_coarse,
@@ -141,14 +141,8 @@ def _loss(term: Term, is_magnified: bool, is_lifted: bool) -> _Loss:
 def _can_have_left_its_range(atom: Atom) -> bool:
     if isinstance(atom, Far):
         return _is_of_exponentials(atom.value.inputs[0]) and not raised_probability(atom)
-    tests = _is_product, hides_an_overflow, _is_a_raised_elu
+    tests = _is_product, hides_an_overflow, is_raised_elu
     return isinstance(atom, Plain) and any(holds(atom.value) for holds in tests)
-
-
-def _is_a_raised_elu(value: Value) -> bool:
-    """elu(x) + 1 stands for exp(x), and is 0 from x = -17."""
-    split = split_constant(value) if value.op == "Add" else None
-    return split is not None and split[1].op in ("Celu", "Elu") and can_vanish(value)
 
 
 def _has_a_plateau(atom: Atom) -> bool:
@@ -226,7 +220,7 @@ def _unless_zero(factor: Value) -> Value:
 def with_its_error(held: Value, value: Value) -> Value:
     """A plain tensor as the site holds it, moved by what the model may have lost of it."""
     form = format_of(held.dtype) or SINGLE
-    has_plateau = _ends_in_a_plateau(value) or _is_a_raised_elu(value)
+    has_plateau = _ends_in_a_plateau(value) or is_raised_elu(value)
     if has_plateau or _is_of_exponentials(value):
         is_rough = has_plateau or any(map(is_coarse, inexact_sources(value)))
         is_rough |= _subtracts_logarithms(value)

@@ -10,6 +10,7 @@ from onnx_stable._graph import dims
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.memo import memoized
 from onnx_stable.rewriters.algebra.cancelling import lines_up, share_of
+from onnx_stable.rewriters.algebra.elus import depth_of, elu_in, height_of
 from onnx_stable.rewriters.algebra.gaussians import without_square
 from onnx_stable.rewriters.algebra.parts import (
     TALLEST_DISTRIBUTED,
@@ -203,6 +204,8 @@ def _from_constant(constant: Term, other: Term) -> Term | None:
     c, k = constant.coefficient, other.coefficient
     if k == -2 * c and isinstance(other.sole, Logistic):  # 2 sigmoid(x) - 1 = tanh(x / 2)
         return _tanh_of(other.sole.odds) * -c
+    if (elu := elu_in(other)) and c / k >= depth_of(elu):
+        return add([constant.with_coefficient(c - k * depth_of(elu)), height_of(elu) * k])
     if abs(k) > abs(c):
         return None
     rest = complement(other.unit) if (c > 0) != (k > 0) else None

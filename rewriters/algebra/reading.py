@@ -26,6 +26,7 @@ from onnx_stable._graph.operators import (
     ADDITIONS,
     BROADCASTING,
     CASTING,
+    ELUS,
     EXPONENTIAL,
     RESHAPING,
     SAME_SHAPE,
@@ -43,6 +44,7 @@ from onnx_stable._graph.shapes import (
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra import contractions
 from onnx_stable.rewriters.algebra.cancelling import divides_by_its_own_part
+from onnx_stable.rewriters.algebra.elus import stands_for_an_exponential
 from onnx_stable.rewriters.algebra.identities import add, logistic, reduce, simplify
 from onnx_stable.rewriters.algebra.limits import limited, limited_below_zero, magnitude
 from onnx_stable.rewriters.algebra.log_shares import with_its_shares
@@ -98,6 +100,8 @@ def follows_exponential(value: Value) -> bool:
     """The quick test: is there a path to this value from an Exp or its kin that can be read?"""
     if is_safeguarded(value):
         return False
+    if value.op in ELUS:
+        return stands_for_an_exponential(value)
     if value.op in EXPONENTIAL or (value.op == "Pow" and _constant_base(value)):
         return is_float(value)
     if not is_float(value):
@@ -148,7 +152,7 @@ def read(value: Value) -> Term:
 def is_read_through(value: Value) -> bool:
     """Is the value part of an exponential term, rather than one of its plain inputs?"""
     return follows_exponential(value) and (
-        value.op in ("Log", "Tanh", "Erf") or read(value) != plain(value)
+        value.op in ("Log", *_ODD, *ELUS) or read(value) != plain(value)
     )
 
 
@@ -469,11 +473,11 @@ def summed(value: Value) -> Term:
 
 @_reads("LpNormalization")
 def _unit_length(value: Value) -> Term | None:
-    """Of what can overflow and is no activation. Its 0 / 0 is 0, which a fallback has to keep."""
+    """Of what can leave its range and is no activation. Its 0 / 0 is 0, which a fallback has to keep."""
     source, order = value.inputs[0], float(value.attribute("p", 2))
     inner = whole(source)
     is_bare = inner.is_bare or source.op == "Div"
-    if not (is_bare and reach(inner).large is Degree.BADLY and builder_of(value).has("Where")):
+    if not (is_bare and reach(inner).worst is Degree.BADLY and builder_of(value).has("Where")):
         return None
     axes = Axes.of((value.attribute("axis", -1),), shape_of(value))
     powers = simplify(magnitude(inner) ** order)
