@@ -39,7 +39,7 @@ def elu_in(term: Term) -> Value | None:
 
 
 def height_of(elu: Value) -> Term:
-    """Over its floor: alpha * exp(min(x, 0)) * (1 + max(x, 0) / alpha)."""
+    """Over its floor: exp(min(x, 0)) * (alpha + max(x, 0))."""
     x, alpha = builder_of(elu).widened(elu.inputs[0]), depth_of(elu)
     decay = power_of_e(minimum(x, 0)) ** (1 / alpha if elu.op == "Celu" else 1)
-    return decay * Sum.term(elu.graph, (Term(elu.graph), plain(maximum(x, 0)) / alpha)) * alpha
+    return decay * Sum.term(elu.graph, (Term(elu.graph, alpha), plain(maximum(x, 0))))

@@ -40,7 +40,7 @@ from onnx_stable.rewriters.algebra.masking import (
 )
 from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.scaling import expanded, scaled_term, split_extent
-from onnx_stable.rewriters.algebra.slopes import sharpened, with_exact_shares
+from onnx_stable.rewriters.algebra.slopes import log_from_complements, sharpened, with_exact_shares
 from onnx_stable.rewriters.algebra.terms import (
     Atom,
     Choice,
@@ -155,7 +155,7 @@ class Evaluator:
     def log_near_zero(self, term: Term) -> Value:
         """For 1 - term. That of a probability is flushed once subnormal, as it has no digits."""
         exact = with_exact_shares(self, term) if self.builder.has("Where") else term
-        size = self.log(sharpened(self, exact))
+        size = log_from_complements(self, exact) or self.log(sharpened(self, exact))
         if exact == term and not any(atom.is_exponential for atom, _ in term.factors):
             return size
         return size * self.builder.one_where(abs(size) > smallest_normal(size.dtype), size.dtype)

@@ -145,13 +145,28 @@ def _named_pair(a: Term, b: Term) -> Term | None:
     if isinstance(a.sole, Reduced) and isinstance((share := simplify(b / a)).sole, Softmax):
         return common * a * SoftmaxRest.term(graph, share) * size  # the sum, leaving one out
     from_one = a.is_constant and b.is_exponential and b.is_nonnegative and not reach(b).large
-    if (from_one and has_digits_near_one(b)) or (has_exact_log(a) and has_exact_log(b)):
+    if (from_one and (has_digits_near_one(b) or is_product_of_rests(b))) or (
+        has_exact_log(a) and has_exact_log(b)
+    ):
         # exp(a) - exp(b) and exp(b) - exp(a) share one atom, so that they can cancel.
         # The order is the model's, which decides the sign of a 0, and so of a pole.
         if graph.memo[_named_pair].setdefault(frozenset((a, b)), a) != a:
             size, a, b = -size, b, a
         return common * Difference.term(graph, a, b) * size
     return None
+
+
+def is_product_of_rests(term: Term) -> bool:
+    """As prod(1 - p q) is. Its sums have their digits near 1 in their complements."""
+
+    def has_digits(atom: Atom) -> bool:
+        if isinstance(atom, Reduced) and atom.op == "ReduceProd":
+            return is_product_of_rests(atom.inner)
+        own = atom.as_term()
+        return bool(complement(own)) if isinstance(atom, Sum) else has_digits_near_one(own)
+
+    is_bare = term.coefficient == 1 and not term.exponent and term.is_nonnegative
+    return is_bare and all(n > 0 and x.is_exponential and has_digits(x) for x, n in term.factors)
 
 
 def _without_a_part(terms: list[Term]) -> Term | None:
@@ -261,6 +276,8 @@ def complement(p: Term) -> Term | None:
             return logistic(odds**-1)
         case Normal(growth):
             return Normal.term(graph, growth**-1)
+        case Difference(_, survival) if is_nonnegative(atom):
+            return survival
         case Softmax():
             return SoftmaxRest.term(graph, p)
         case SoftmaxRest(softmax):
@@ -302,7 +319,10 @@ def _complement_of_product(p: Term) -> Term | None:
 
 
 def _complement_of_mixture(first: Term, second: Term) -> Term | None:
-    """1 - (g a + (1 - g) b) = g (1 - a) + (1 - g) (1 - b)"""
+    """1 - (g a + (1 - g) b) = g (1 - a) + (1 - g) (1 - b), for a gate g or a constant."""
+    if first.is_constant and first.coefficient > 0 and first.coefficient + second.coefficient == 1:
+        rest = complement(second.unit)
+        return rest and rest * second.coefficient
     for atom, power in first.factors:
         gates = atom.as_term(), complement(atom.as_term()) if power == 1 else None
         if gates[1] and gates[1].sole and second.power_of(gates[1].sole) == 1:

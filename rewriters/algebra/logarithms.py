@@ -46,7 +46,7 @@ from onnx_stable.rewriters.algebra.scaling import (
     scaled_term,
     split_extent,
 )
-from onnx_stable.rewriters.algebra.slopes import sharpened, slope_of, width_of
+from onnx_stable.rewriters.algebra.slopes import sharpened, shortfall_of, slope_of, width_of
 from onnx_stable.rewriters.algebra.terms import (
     Atom,
     Choice,
@@ -147,7 +147,7 @@ def _log_of_product(evaluator: Evaluator, term: Term) -> Value:
         for atom, power in term.factors
         if is_nonnegative(atom)
         and (has_exact_log(atom.as_term()) or not reach(atom.as_term()).large)
-        and not isinstance(atom, Reduced | Sum)
+        and not (isinstance(atom, Reduced | Sum) and _increment_in(atom) is None)
         and (named := _log_of_atom(evaluator, atom))
     }
     if (
@@ -171,6 +171,14 @@ def _log_of_product(evaluator: Evaluator, term: Term) -> Value:
     result = scaled.logarithm(whole, signed=not rest.is_nonnegative, divided=divides(term)) + offset
     is_noise_at_one = parts.mantissa and _can_be_exactly_one(term)
     return scaled.without_rounding_of_one(result) if is_noise_at_one else result
+
+
+def _increment_in(atom: Atom) -> Term | None:
+    """u, for 1 + u with no exponential in it."""
+    match atom:
+        case Sum((one, u)) if one == Term(atom.graph) and u.is_nonnegative:
+            return None if u.is_exponential else u
+    return None
 
 
 def _is_of_two_alike(total: Sum) -> bool:
@@ -333,6 +341,8 @@ def _log_of_atom(evaluator: Evaluator, atom: Atom | None) -> Value | None:
             wins = share > math.log(0.75)
             others = reductions.log_sum_exp(where(wins, -math.inf, share), whole.axes, True)
             return where(wins, others, elementwise.log1p(-exp(share)))
+        case Sum() if increment := _increment_in(atom):
+            return elementwise.log1p(evaluator.value(increment))
         case Sum() if mixture := _log_of_mixture(evaluator, atom):
             return mixture
         case Sum(terms) if is_nonnegative(atom):
@@ -340,7 +350,8 @@ def _log_of_atom(evaluator: Evaluator, atom: Atom | None) -> Value | None:
             total = functools.reduce(elementwise.log_add_exp, others_only)
             return elementwise.softplus(total) if len(others_only) < len(terms) else total
         case Difference():
-            result, slope = _log_of_difference(evaluator, atom), slope_of(evaluator, atom)
+            result = _log_of_difference(evaluator, atom)
+            slope = slope_of(evaluator, atom) or shortfall_of(evaluator, atom)
             return where(slope.applies, log_of(slope.term), result) if slope else result
         case Reduced():
             return _log_of_reduction(evaluator, atom)

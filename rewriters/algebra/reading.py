@@ -473,7 +473,7 @@ def summed(value: Value) -> Term:
 
 @_reads("LpNormalization")
 def _unit_length(value: Value) -> Term | None:
-    """Of what can leave its range and is no activation. Its 0 / 0 is 0, which a fallback has to keep."""
+    """Of what can leave its range and is no activation. A fallback keeps its 0 for 0 / 0."""
     source, order = value.inputs[0], float(value.attribute("p", 2))
     inner = whole(source)
     is_bare = inner.is_bare or source.op == "Div"

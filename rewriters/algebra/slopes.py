@@ -7,16 +7,18 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from onnx_stable._build.builder import where, without_subnormals
+from onnx_stable._build.forms.elementwise import log1p_near_zero
 from onnx_stable._build.forms.reductions import log_of_shares
-from onnx_stable._build.forms.scaled import Scaled
+from onnx_stable._build.forms.scaled import Scaled, add_all
 from onnx_stable._graph.formats import DOUBLE, format_of, smallest_normal
 from onnx_stable._graph.operators import CASTING, SELECTING
 from onnx_stable._graph.shapes import softmax_axes
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import may_lose_digits
 from onnx_stable.rewriters.algebra.doubts import doubt_in, has_rounded_ends
-from onnx_stable.rewriters.algebra.identities import add, complement, reduce
+from onnx_stable.rewriters.algebra.identities import add, complement, is_product_of_rests, reduce
 from onnx_stable.rewriters.algebra.increments import increment_of, roots_of
+from onnx_stable.rewriters.algebra.parts import has_digits_near_one
 from onnx_stable.rewriters.algebra.reach import Degree, reach
 from onnx_stable.rewriters.algebra.reading import (
     filled,
@@ -31,6 +33,7 @@ from onnx_stable.rewriters.algebra.terms import (
     Difference,
     Reduced,
     Softmax,
+    Sum,
     Term,
     exponential,
     plain,
@@ -87,8 +90,23 @@ def shortfall_of(evaluator: Evaluator, gap: Difference) -> Slope | None:
     term = _first_order(product) if one.is_constant and evaluator.builder.has("Where") else None
     if term is None:
         return None
-    applies = evaluator.log(product) > -(format_of(evaluator.dtype) or DOUBLE).roundoff
+    applies = evaluator.log_near_zero(product) > -(format_of(evaluator.dtype) or DOUBLE).roundoff
     return Slope(applies, term if one is gap.first else -term)
+
+
+def log_from_complements(evaluator: Evaluator, product: Term) -> Value | None:
+    """Of a product of probabilities, if one is a sum, whose own logarithm has no digits near 0."""
+    if has_digits_near_one(product) or not is_product_of_rests(product):
+        return None
+    logs = []
+    for atom, power in product.factors:
+        size = evaluator.log(atom.as_term())
+        if isinstance(atom, Sum) and (rest := complement(atom.as_term())):
+            size = log1p_near_zero(-evaluator.value(rest), size)
+        elif isinstance(atom, Reduced) and (inner := log_from_complements(evaluator, atom.inner)):
+            size = evaluator.builder.reduce("ReduceSum", inner, atom.axes, atom.keep)
+        logs.append(size * power)
+    return add_all(*logs)
 
 
 def _first_order(product: Term) -> Term | None:
@@ -102,7 +120,9 @@ def _first_order(product: Term) -> Term | None:
         if rest is None or power < 0:
             return None
         rests.append(rest * power)
-    return add(rests) if rests and product.coefficient == 1 and not product.exponent else None
+    rests += (whole(hazard) * -weight for hazard, weight in product.exponent)
+    is_sure = product.coefficient == 1 and all(t.is_exponential and t.is_nonnegative for t in rests)
+    return add(rests) if rests and is_sure else None
 
 
 def _can_be_sharpened(t: Value) -> bool:

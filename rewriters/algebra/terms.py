@@ -469,6 +469,8 @@ def is_nonnegative(atom: Atom) -> bool:
             return stays_nonnegative(value)
         case Magnitude():
             return True
+        case Difference(first, second) if first.is_constant and not second.factors:
+            return all(facts(x).scaled(weight).high <= 0 for x, weight in second.exponent)
         case Difference() | LogisticGap() | NormalGap() | Hyperbolic():
             return False
     return all(term.is_nonnegative for term in atom.operands)

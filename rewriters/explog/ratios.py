@@ -175,7 +175,7 @@ def _multiplies_extreme_quotients(product: Value) -> bool:
 def _site_at(root: Value) -> Term | None:
     """The term, if it fits its type better than the model's way to it does."""
     if root.op == "LpNormalization":
-        return _read_through(root) if reach_at(root.inputs[0]).large is Degree.BADLY else None
+        return _read_through(root)
     if root.op not in ("Mul", *DIVIDING, *_AFTER_A_QUOTIENT):
         return None
     if root.op == "Pow" and (uniform(root.inputs[1]) or 0) >= 0:

@@ -6,12 +6,21 @@ import heapq
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from onnx_stable._analysis.safeguards import readers_of
+from onnx_stable._analysis.facts import facts
+from onnx_stable._analysis.safeguards import readers_of, results_of
 from onnx_stable._build.builder import builder_of
 from onnx_stable._graph.constants import is_fixed, split_constant
 from onnx_stable._graph.dtypes import BOOL, is_float
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import COMPARING, EXPONENTIAL, POINTWISE, REDUCING, SELECTING
+from onnx_stable._graph.operators import (
+    COMPARING,
+    EXPONENTIAL,
+    KEEPING_SMALL,
+    POINTWISE,
+    REDUCING,
+    SCALING,
+    SELECTING,
+)
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import downstream, walk
 from onnx_stable.rewriters.algebra.doubts import UNKNOWN_ERROR, magnifies_an_unknown_error
@@ -29,9 +38,11 @@ from onnx_stable.rewriters.explog.differences import differences_from
 from onnx_stable.rewriters.explog.logs import is_log_site
 from onnx_stable.rewriters.explog.neighbours import (
     LOST_BASE,
+    POOLING,
     POWERS,
     is_magnified_with_a_site,
     is_site,
+    sites_behind,
     weights_a_log_site,
 )
 from onnx_stable.rewriters.explog.ratios import value_site
@@ -194,6 +205,22 @@ def _formula_with_an_unknown_error(root: Value) -> list[Value]:
     return _whole_formula(root) if is_held else []
 
 
+def _formulas_beside_a_lost_logarithm(root: Value) -> list[Value]:
+    """Its -inf, beside one that is mended, would make 0 of a quotient or of a sigmoid."""
+    x = root.inputs[0]
+    multiples = results_of(root, SCALING | POOLING, _MOST_STEPS)
+    quotients = [
+        y for each in multiples for y in readers_of(each) if y.op == "Div" and y.inputs[1] is each
+    ]
+    meetings = [
+        each
+        for each in (*quotients, *differences_from(root))
+        if any(sites_behind(y) for y in each.inputs if y not in multiples)
+    ]
+    is_lost = meetings and facts(x).low <= 0 and magnifies_an_unknown_error(read(x), True)
+    return [part for each in meetings for part in _whole_formula(each)] if is_lost else []
+
+
 def _formula_whose_errors_cancel(root: Value) -> list[Value]:
     term = _term_of_site(root)
     return _whole_formula(root) if term and divides_out_its_own_error(term) else []
@@ -208,7 +235,8 @@ def _whole_formula(root: Value) -> list[Value]:
 
     def operands(value: Value) -> tuple[Value, ...]:
         is_undone = value.op == "Exp" and builder_of(value).is_site(value.inputs[0])
-        return value.inputs if value.op in _FORMULA or is_undone else ()
+        is_sloped = value.op in KEEPING_SMALL and read(value.inputs[0]).is_exponential
+        return value.inputs if value.op in _FORMULA or is_undone or is_sloped else ()
 
     parts = walk([root, *differences_from(root)], operands, _MOST_HELD)
     # Nor may a later site read it beside another spelling of one of those parts.
@@ -227,6 +255,9 @@ _HELD_ROOTS = frozenset([*DIVIDING, "Mul", *LOGARITHMS])
 UNMENDABLE = (
     Hold(_formula_whose_errors_cancel, _HELD_ROOTS, CANCELLING_ERRORS),
     Hold(_formula_with_an_unknown_error, _HELD_ROOTS, f"its formula takes {UNKNOWN_ERROR}"),
+    Hold(
+        _formulas_beside_a_lost_logarithm, frozenset(["Log"]), f"its formula takes {UNKNOWN_ERROR}"
+    ),
     Hold(
         _formula_with_a_common_zero,
         frozenset(["Div", "Mul"]),

@@ -18,6 +18,7 @@ from onnx_stable.rewriters.algebra.doubts import doubt_in
 from onnx_stable.rewriters.algebra.evaluation import evaluator_for
 from onnx_stable.rewriters.algebra.reading import follows_exponential, read, whole
 from onnx_stable.rewriters.algebra.sites import stable_value
+from onnx_stable.rewriters.explog.logs import is_log_site
 from onnx_stable.rewriters.patterns import (
     Call,
     Variable,
@@ -248,19 +249,21 @@ def exprel(x: Value) -> Value:
 def log_of_cancellation(root: Value) -> Fix | None:
     argument = multiple(root.inputs[0])
     difference, finders = argument.core, (*compounded.finders, *one_minus_cos.finders)
-    if difference.op not in ("Add", "Sub") or read(difference).is_exponential:
+    if difference.op not in ("Add", "Sub") or is_log_site(root):
         return None
     fixes = (each.find(difference) for each in finders if difference.op in each.roots)
     if (fix := next((each for each in fixes if isinstance(each, Fix)), None)) is None:
         return None
 
+    parts = upstream([difference], fix.inside)
+    is_tiny = any(follows_exponential(x) for each in parts for x in each.inputs)
+
     def build() -> Value:
         gap = fix.build()
-        parts = upstream([difference], fix.inside)
-        is_tiny = any(follows_exponential(x) for each in parts for x in each.inputs)
         return log(argument.moved((without_subnormals(gap) if is_tiny else gap) * argument.scale))
 
-    return Fix(build, lambda x: x is difference or x in argument.passed or fix.inside(x))
+    remark = "; a partial cure, as its probability can still underflow" if is_tiny else ""
+    return Fix(build, lambda x: x is difference or x in argument.passed or fix.inside(x), remark)
 
 
 RULES = (log_of_cancellation, one_minus_cos, exp_remainder, compounded, exprel)

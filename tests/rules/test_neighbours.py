@@ -338,10 +338,12 @@ def test_an_overflow_behind_a_clamp_gives_no_number(name, mode):
         assert not np.isfinite(before[0, 0]) and not np.isfinite(after[0, 0])
 
 
-def test_an_elu_that_has_lost_its_tail_gives_no_number(mode):
-    model = sketch(lambda x, y: log(op.Elu(x) + 1 + exp(y)), shape=ROW)
-    feeds = {"x": row(-120, 1, -3), "y": row(-120, 200, 100)}
-    assert_right_or_as_it_was(model, feeds, mode, np.array([[False, True, True]]))
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("finish", [lambda p, y: log(p) + y, lambda p, y: sigmoid(y) / p])
+def test_a_normalised_vector_of_probabilities(order, finish, mode):
+    model = sketch(lambda x, y: finish(op.LpNormalization(sigmoid(x), p=order), y), shape=(2, 3))
+    x = np.array([[-16.6, 4, -30], [-110, -112, -109]], F32)
+    assert_fixed(model, {"x": x, "y": x / 2}, mode)
 
 
 def test_a_sum_that_comes_back_from_its_logarithm_gives_no_number_for_a_lost_rest(mode):
@@ -397,3 +399,19 @@ def test_a_held_formula_holds_a_site_whose_exponential_it_reads(mode):
     model, feeds = sketch(form, shape=(1, 2)), {"x": row(-150, -160), "y": row(-200, -300)}
     for (got,) in runs_of(rewritten(model, mode), feeds, mode):
         assert (np.isnan(got) | is_right(got, truth(model, feeds)[0])).all()
+
+
+@pytest.mark.parametrize("unreadable", [op.Erf, op.Tanh, op.Sin, lambda p: log(1 + p)])
+@pytest.mark.parametrize("meet", [lambda lost, site: sigmoid(lost - site), lambda a, b: b / a])
+def test_a_logarithm_that_stays_lost_keeps_its_partner_as_it_is(unreadable, meet, mode):
+    model = sketch(lambda x, y: meet(log(unreadable(sigmoid(x))), log(softmax(y))), shape=ROW)
+    feeds = {"x": row(-120, 1, -3), "y": row(-130, 2, 0)}
+    result = rewritten(model, mode)
+    assert "no stable form" in result.skipped[0].reason
+    for (after,) in runs_of(result, feeds, mode):
+        assert np.isnan(after[0, 0])
+
+
+def test_a_softplus_behind_a_tanh_is_held_with_its_formula(mode):
+    model = sketch(lambda x: log(op.Tanh(log(1 + exp(x))) / sigmoid(x)), shape=ROW)
+    assert not rewritten(model, mode).sites

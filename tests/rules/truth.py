@@ -145,7 +145,6 @@ _ELEMENTWISE = {
     "Expm1": _each(mpmath.expm1),
     "SigmoidGrad": lambda y, g: mul(mul(g, y), sub(ONE, y)),
     "SoftplusGrad": lambda g, x: mul(g, sigmoid(x)),
-    "Elu": _each(lambda x: mpmath.expm1(x) if x < 0 else x),
     "Relu": lambda x: larger(x, ZERO),
     "Add": add,
     "Sub": sub,
@@ -222,6 +221,10 @@ def _apply(node, opset, operands):
         axis = given.get("axis", -1 if opset >= 13 else 1) % x.ndim
         shares = div(exp(x), total(exp(x), [axis] if opset >= 13 else range(axis, x.ndim)))
         return [shares if name == "Softmax" else log(shares)]
+    if name in ("Celu", "Elu"):
+        alpha = mpf(given.get("alpha", 1))
+        width = alpha if name == "Celu" else ONE
+        return [_each(lambda each: alpha * mpmath.expm1(each / width) if each < 0 else each)(x)]
     if name == "LpNormalization":
         norm = _REDUCTIONS[f"ReduceL{given.get('p', 2)}"]
         return [div(x, norm(x, [given.get("axis", -1)], 1))]
