@@ -25,6 +25,7 @@ from onnx_stable.rewriters.algebra.cancelling import divides, may_lose_digits, s
 from onnx_stable.rewriters.algebra.elus import is_raised_elu
 from onnx_stable.rewriters.algebra.increments import increment_of
 from onnx_stable.rewriters.algebra.masking import passes_over_a_guard
+from onnx_stable.rewriters.algebra.near_one import is_rough_logarithm
 from onnx_stable.rewriters.algebra.parts import summands
 from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.reading import (
@@ -223,7 +224,7 @@ def with_its_error(held: Value, value: Value) -> Value:
     has_plateau = _ends_in_a_plateau(value) or is_raised_elu(value)
     if has_plateau or _is_of_exponentials(value):
         is_rough = has_plateau or any(map(is_coarse, inexact_sources(value)))
-        is_rough |= _subtracts_logarithms(value)
+        is_rough |= _subtracts_logarithms(value) or is_rough_logarithm(value)
         if is_rough:
             return with_error(saturated(held), 2 * form.roundoff)
         return saturated(held) + form.smallest_normal

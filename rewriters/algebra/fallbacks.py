@@ -17,7 +17,7 @@ from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.cancelling import divides, has_an_inner_pole
 from onnx_stable.rewriters.algebra.fractions import needs_the_models_bits
-from onnx_stable.rewriters.algebra.logarithms import added_to_one, rounds_near_one
+from onnx_stable.rewriters.algebra.near_one import added_to_one, rounds_near_one
 from onnx_stable.rewriters.algebra.reading import (
     LOGARITHMS,
     follows_exponential,

@@ -6,7 +6,6 @@ import functools
 import math
 from typing import TYPE_CHECKING
 
-from onnx_stable._analysis.idioms import without_casts
 from onnx_stable._build.builder import builder_of, exp, log, maximum, minimum, where
 from onnx_stable._build.forms import (
     elementwise,
@@ -18,10 +17,8 @@ from onnx_stable._build.forms import (
 )
 from onnx_stable._build.forms.scaled import Scaled, add_all
 from onnx_stable._build.fused import has_fused_ops
-from onnx_stable._graph.constants import split_constant
 from onnx_stable._graph.dtypes import FLOAT64
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import SELECTING, SUMS
 from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra.cancelling import (
     cancels_along_an_axis,
@@ -33,12 +30,9 @@ from onnx_stable.rewriters.algebra.cancelling import (
 )
 from onnx_stable.rewriters.algebra.identities import add
 from onnx_stable.rewriters.algebra.masking import cancels_a_mask, has_opposed_masks, may_cancel_in
-from onnx_stable.rewriters.algebra.moves import AsIn
+from onnx_stable.rewriters.algebra.near_one import excess_over_one, odds_of_share
 from onnx_stable.rewriters.algebra.parts import as_power_of_cosh, common_factor, has_exact_log
-from onnx_stable.rewriters.algebra.portions import Portion
 from onnx_stable.rewriters.algebra.reach import is_vast, reach
-from onnx_stable.rewriters.algebra.reading import filled, read
-from onnx_stable.rewriters.algebra.reshaping import moved
 from onnx_stable.rewriters.algebra.scaling import (
     averaging_softmax,
     expanded,
@@ -50,17 +44,14 @@ from onnx_stable.rewriters.algebra.slopes import sharpened, shortfall_of, slope_
 from onnx_stable.rewriters.algebra.terms import (
     Atom,
     Choice,
-    Cumulative,
     Difference,
     Extreme,
     Group,
     Logistic,
-    LogisticGap,
     Magnitude,
     MatMul,
     Moved,
     Normal,
-    NormalGap,
     Plain,
     Reduced,
     Softmax,
@@ -117,7 +108,7 @@ def _log_of_product(evaluator: Evaluator, term: Term) -> Value:
         return elementwise.log_cosh(evaluator.exponent(growth)) * power + math.log(coefficient)
     if coefficient > 0 and (odds := odds_of_share(term)):
         return elementwise.log_sigmoid(evaluator.log(odds[0])) + math.log(coefficient / odds[1])
-    if excess := _excess_over_one(term):
+    if excess := excess_over_one(term):
         return elementwise.softplus(evaluator.log(excess))
     if coefficient > 0 and (raised := _log_of_power(evaluator, term)):
         return raised + math.log(coefficient)
@@ -196,76 +187,6 @@ def _switches_in(term: Term) -> list[Plain]:
     return [atom for atom in plain if scaled.is_switch(atom.value)]
 
 
-def added_to_one(root: Value, term: Term) -> Term | None:
-    """t, for a log(1 + t) that is read as a sum of complements, which hides a small t."""
-    if root.op not in ("Log", "Log1p") or not _hides_its_one(term):
-        return None
-    return _less_one(root.inputs[0]) if root.op == "Log" else read(root.inputs[0])
-
-
-@memoized
-def _less_one(total: Value) -> Term | None:
-    """t, for a 1 + t that may have been moved since."""
-    x = without_casts(total)
-    if x.op in SELECTING:
-        inner = _less_one(x.inputs[0])
-        return inner and moved(AsIn(x, (0,)), filled(inner, x.inputs[0]))
-    split = split_constant(x) if x.op in ("Add", "Sub") else None
-    if not split or split[0] != 1 or (x.op == "Sub" and x.inputs[0] is split[1]):
-        return None
-    return read(split[1]) * (1 if x.op == "Add" else -1)
-
-
-@memoized
-def _hides_its_one(term: Term) -> bool:
-    if isinstance(term.sole, Sum):
-        return term.is_nonnegative and not any(each.is_constant for each in term.sole.terms)
-    if isinstance(term.sole, Moved):
-        return any(map(_hides_its_one, term.sole.terms))
-    return any(power > 0 and Portion.of(atom) for atom, power in term.factors)
-
-
-def rounds_near_one(term: Term, *, is_magnified: bool = False) -> bool:
-    """Is it a longer product with no named logarithm? Near 0, that one keeps several roundings.
-
-    If the logarithm `is_magnified`, as in log(-log(p)), even the one rounding of a sum counts.
-    """
-    atoms = [atom for atom, _ in term.factors if atom.is_exponential]
-    count = len(atoms) + bool(term.exponent)
-    totals = [atom for atom in atoms if isinstance(atom, Cumulative | MatMul | Reduced | Sum)]
-    is_nested = holds_a(term, Sum) or _has_a_nested_total(term)
-    extremes = (each for atom in atoms if isinstance(atom, Extreme) for each in atom.terms)
-    is_long = bool(totals) and count >= (2 if is_nested else 3)
-    is_long |= any(map(_has_a_nested_total, extremes))
-    if not (is_long or (is_magnified and _adds_up_to_one(term))):
-        return False
-    is_share = raised_share(term) and not (is_magnified and cancels_a_mask(term))
-    is_named = odds_of_share(term) or _excess_over_one(term) or as_power_of_cosh(term)
-    return not (is_named or is_share)
-
-
-def _has_a_nested_total(term: Term) -> bool:
-    totals = (a for a, _ in term.factors if isinstance(a, Cumulative | MatMul | Reduced | Sum))
-    inner = (each for atom in totals for operand in atom.operands for each, _ in operand.factors)
-    return any(each.is_exponential for each in inner)
-
-
-@memoized
-def _adds_up_to_one(term: Term) -> bool:
-    """From parts that are rounded. 1 + t and 1 - t have their 1 exactly."""
-    for atom, _ in term.factors:
-        if isinstance(atom, Difference | Sum) and Term(term.graph) in atom.operands:
-            continue
-        is_total = isinstance(atom, Reduced) and atom.op in SUMS
-        if is_total or isinstance(
-            atom, Cumulative | Difference | LogisticGap | MatMul | NormalGap | Sum
-        ):
-            return True
-        if any(map(_adds_up_to_one, atom.operands)):
-            return True
-    return False
-
-
 def _can_be_exactly_one(term: Term) -> bool:
     """As the model has p / max(p), whose two sides are now rounded apart. A share is not."""
     totals = [a for a, n in term.factors if n < 0 and isinstance(a, Reduced | Sum)]
@@ -299,22 +220,6 @@ def _factored(total: Sum) -> Term:
     """p (a - b) for p a - p b, or a tiny p would round the scales of a and b away."""
     common = common_factor(total.terms)
     return common * Sum.term(total.graph, tuple(each / common for each in total.terms))
-
-
-def odds_of_share(term: Term) -> tuple[Term, float] | None:
-    """For a multiple of t / (c t + u), whose logarithm may be tiny: c t / u, and c."""
-    total = share_of(term)
-    if not isinstance(total, Sum) or len(total.terms) != 2 or not is_nonnegative(total):
-        return None
-    own, rival = sorted(total.terms, key=lambda each: each.unit != term.unit.without(total))
-    odds = own / rival
-    return (odds, own.coefficient) if odds.shape == term.shape else None
-
-
-def _excess_over_one(term: Term) -> Term | None:
-    """u / t, for (t + u) / t."""
-    odds = None if term.sole else odds_of_share(term.unit**-1)
-    return odds[0] ** -1 if odds and term.coefficient * odds[1] == 1 else None
 
 
 @memoized

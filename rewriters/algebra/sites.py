@@ -35,8 +35,8 @@ from onnx_stable.rewriters.algebra.fallbacks import (
 )
 from onnx_stable.rewriters.algebra.fractions import ceiling_of
 from onnx_stable.rewriters.algebra.identities import add, reduce
-from onnx_stable.rewriters.algebra.logarithms import added_to_one, odds_of_share
 from onnx_stable.rewriters.algebra.masking import Origin, cancels_a_shifted_mask, mask_in
+from onnx_stable.rewriters.algebra.near_one import added_to_one, odds_of_share
 from onnx_stable.rewriters.algebra.reach import Reach, reach, safe_exponent
 from onnx_stable.rewriters.algebra.reading import (
     LOGARITHMS,

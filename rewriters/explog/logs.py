@@ -19,8 +19,8 @@ from onnx_stable._graph.values import Value
 from onnx_stable.rewriters.algebra import terms
 from onnx_stable.rewriters.algebra.cancelling import exponents_in, share_of
 from onnx_stable.rewriters.algebra.identities import simplify
-from onnx_stable.rewriters.algebra.logarithms import odds_of_share
 from onnx_stable.rewriters.algebra.moves import AsIn
+from onnx_stable.rewriters.algebra.near_one import odds_of_share
 from onnx_stable.rewriters.algebra.parts import as_odds, as_power_of_cosh, common_factor
 from onnx_stable.rewriters.algebra.reading import (
     LOGARITHMS,

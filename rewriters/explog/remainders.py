@@ -21,6 +21,7 @@ from onnx_stable.rewriters.algebra.cancelling import may_lose_digits
 from onnx_stable.rewriters.algebra.doubts import doubt_in
 from onnx_stable.rewriters.algebra.evaluation import Evaluator, evaluator_for
 from onnx_stable.rewriters.algebra.fallbacks import half_its_digits, or_as_written
+from onnx_stable.rewriters.algebra.near_one import is_rough_logarithm
 from onnx_stable.rewriters.algebra.reading import LOGARITHMS, follows_exponential, read
 from onnx_stable.rewriters.algebra.rounding import (
     EPSILON,
@@ -73,6 +74,9 @@ def _carriers(value: Value) -> tuple[Value, ...]:
 
 
 def _cancels_anything(value: Value) -> bool:
+    """The logarithm of a sum that comes to 1 is what is left beside that 1."""
+    if value.op == "Log":
+        return is_rough_logarithm(value)
     if builder_of(value).is_site(value):
         return cancels_a_site(value)
     return can_cancel(value) and not is_epsilon_added(value)
@@ -80,7 +84,7 @@ def _cancels_anything(value: Value) -> bool:
 
 @memoized
 def _differences_in(value: Value, cancels: _Test) -> frozenset[Value]:
-    if not follows_exponential(value) or is_site(value):
+    if not follows_exponential(value) or (is_site(value) and value.op != "Log"):
         return frozenset()
     if cancels(value):
         return frozenset([value])
@@ -95,6 +99,7 @@ def _has_an_identity(difference: Value) -> bool:
 def _with_its_rounding(evaluator: Evaluator, difference: Value) -> Value:
     first, *others = (abs(evaluator.factor(each)) + least_size(each) for each in difference.inputs)
     size = _UNMASKED_SIZE if is_site_for_its_masks(difference) else sum(others, first)
+    size = 1.0 if difference.op == "Log" else size
     return evaluator.factor(difference) + half_its_digits(difference, size, evaluator.dtype)
 
 
@@ -166,6 +171,7 @@ def _remainder_over_a_site(root: Value) -> Fix | None:
     gaps = _differences_in(above, _cancels_anything) - divisor  # on both sides, its error cancels
     shared = (_formula_of(gap) & divisor for gap in gaps if not _has_an_identity(gap))
     vanishes = any(x.op in EXPONENTIAL for each in shared for x in each)
+    vanishes |= any(gap.op == "Log" for gap in gaps)
     return _unless_noise(root, 0, _cancels_anything) if vanishes else None
 
 

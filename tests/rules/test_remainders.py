@@ -114,3 +114,12 @@ def test_a_huge_last_step_does_not_swallow_those_before_it(mode):
 
     feeds = {"x": np.array([[70, 60, 1e10], [0.7, 0.3, 1e10]], F32)}
     assert_fixed(sketch(log_weights, shape=(2, 3)), feeds, mode)
+
+
+@pytest.mark.parametrize(
+    "below", [lambda x: log(sigmoid(x)), lambda x: log(op.Softmax(x)), lambda x: 1 - sigmoid(x)]
+)
+def test_the_logarithm_of_a_sum_near_one_over_a_site(below, mode):
+    assert_right_or_the_models_own(
+        lambda x: log((sigmoid(x) * op.Softmax(x)).sum()) / below(x), mode, rtol=1e-3
+    )
