@@ -235,7 +235,7 @@ def _made_from(starts: Iterable[Value]) -> list[Value]:
 
 def _exponents_of(decision: Value) -> list[Value]:
     def operands(value: Value) -> list[Value]:
-        return [] if value.op in EXPONENTIAL else [*filter(is_read_through, value.inputs)]
+        return [] if value.op in EXPONENTIAL else [*filter(follows_exponential, value.inputs)]
 
     parts = walk([decision], operands, _MOST_VISITED)
     return [each.inputs[0] for each in parts if each.op in EXPONENTIAL]

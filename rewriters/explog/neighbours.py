@@ -45,6 +45,7 @@ _GATHERING = POOLING | MOVING | {"CumSum", "Exp", "ReduceProd", "TopK"}
 _KEEPING_SIZE = SCALING | POOLING | KEEPING_SMALL | {"Clip", "Max", "Min"}
 _POWERS = ("Pow", "Sqrt")
 _ARITHMETIC = SCALING | {"Add", "Clip", "Max", "Min", "Pow", "Relu", "Sqrt", "Sub", "Sum"}
+_WEIGHING = _ARITHMETIC | POOLING | MOVING
 
 
 def is_site(value: Value) -> bool:
@@ -83,7 +84,7 @@ def is_magnified_with_a_site(p: Value) -> bool:
 def _is_of_a_log_site(value: Value) -> bool:
     def factors(each: Value) -> Iterable[Value]:
         is_of_logs = each.op in ADDITIONS and any(x.op in LOGARITHMS for x in each.inputs)
-        return each.inputs if each.op in SCALING | POOLING or is_of_logs else ()
+        return each.inputs if each.op in SCALING | POOLING | MOVING or is_of_logs else ()
 
     return any(x.op in LOGARITHMS and is_site(x) for x in walk([value], factors, _NEARBY))
 
@@ -96,20 +97,17 @@ def weights_a_log_site(p: Value) -> bool:
 
     def results(value: Value) -> Iterator[Value]:
         for each in readers_of(value):
-            plain = [x for x in each.inputs if not (is_fixed(x) or follows_exponential(x))]
+            others = (x for x in each.inputs if is_float(x) and not is_fixed(x))
+            plain = [x for x in others if not follows_exponential(x)]
             is_weighted = each.op in SCALING and not any(map(is_its_argument, plain))
-            if (
-                (is_weighted or not plain)
-                and each.op in _ARITHMETIC | POOLING
-                and not is_site(each)
-            ):
+            if (is_weighted or not plain) and each.op in _WEIGHING and not is_site(each):
                 yield each
 
     return any(
         other is not weight and _is_of_a_log_site(other) and can_vanish(weight)
         for weight in walk([p], results, _NEARBY)
         for product in readers_of(weight)
-        if product.op in ("MatMul", "Mul") and not is_site(product)
+        if product.op in ("Einsum", "MatMul", "Mul") and not is_site(product)
         for other in product.inputs
     )
 

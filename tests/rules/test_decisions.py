@@ -179,3 +179,12 @@ def test_the_excess_of_close_exponentials_is_exactly_zero_for_the_lesser(mode):
     model = sketch(lambda x, y: normalised(exp(x) - op.Min(exp(x), exp(y))), shape=(1, 3))
     feeds = {"x": row(1.26e-5, -1.32e-5, 6.4e-5), "y": row(3.59e-5, -3.4e-5, 3.2e-5)}
     assert_fixed(model, feeds, mode)
+
+
+def test_slopes_of_a_tanh_are_compared_exactly(mode):
+    def accepted(x, y):
+        p, q = (1 - op.Tanh(each) ** 2 for each in (x, y))
+        return op.Where(p > q, 1.0, p / q)
+
+    feeds = {"x": np.array([[-11.7, 30, 1]], F32), "y": np.array([[-24.5, 28, 2]], F32)}
+    assert_fixed(sketch(accepted, shape=(1, 3)), feeds, mode)

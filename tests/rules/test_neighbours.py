@@ -415,3 +415,19 @@ def test_a_logarithm_that_stays_lost_keeps_its_partner_as_it_is(unreadable, meet
 def test_a_softplus_behind_a_tanh_is_held_with_its_formula(mode):
     model = sketch(lambda x: log(op.Tanh(log(1 + exp(x))) / sigmoid(x)), shape=ROW)
     assert not rewritten(model, mode).sites
+
+
+KEPT = np.array([[True, False, True]])
+
+
+@pytest.mark.parametrize(
+    "weigh",
+    [
+        lambda p, logs: op.Where(KEPT, p, 0.0) * logs,
+        lambda p, logs: p * op.Where(KEPT, logs, 0.0),
+        lambda p, logs: op.Einsum(p, logs, equation="ij,ij->ij"),
+    ],
+)
+def test_a_weight_that_is_masked_or_in_an_einsum(weigh, mode):
+    model = sketch(lambda x, y: weigh(1 - sigmoid(x), log(sigmoid(y))), shape=ROW)
+    assert_fixed(model, {"x": row(13, 1, 14.5), "y": row(-3000, 1, -900)}, mode)

@@ -120,6 +120,8 @@ def test_a_huge_last_step_does_not_swallow_those_before_it(mode):
     "below", [lambda x: log(sigmoid(x)), lambda x: log(op.Softmax(x)), lambda x: 1 - sigmoid(x)]
 )
 def test_the_logarithm_of_a_sum_near_one_over_a_site(below, mode):
+    x = np.array([[18, 17, 19.5, 18], [30, 25, 20, 22], [1, -2, 0.5, 3]], F32)
+    feeds = {"x": x, "y": np.array([[19, 0, 1, -3], [24, 2, 1, -30], [-200, 1, 2, 3]], F32)}
     assert_right_or_the_models_own(
-        lambda x: log((sigmoid(x) * op.Softmax(x)).sum()) / below(x), mode, rtol=1e-3
+        lambda x, y: log((sigmoid(x) * op.Softmax(x)).sum()) / below(y), mode, feeds, rtol=1e-3
     )
