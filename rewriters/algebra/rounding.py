@@ -38,6 +38,7 @@ from onnx_stable.rewriters.algebra.reading import (
 from onnx_stable.rewriters.algebra.terms import (
     Atom,
     Difference,
+    Extreme,
     MatMul,
     Moved,
     Plain,
@@ -223,7 +224,7 @@ def _parts(term: Term) -> frozenset[tuple[Atom | Value, bool]]:
     parts: set[tuple[Atom | Value, bool]] = {(x, weight > 0) for x, weight in term.exponent}
     for atom, power in term.factors:
         parts.add((atom, power > 0))
-        for addend in atom.operands if isinstance(atom, Sum | MatMul | Moved) else ():
+        for addend in atom.operands if isinstance(atom, Extreme | MatMul | Moved | Sum) else ():
             parts |= {(part, is_above == (power > 0)) for part, is_above in _parts(addend)}
     return frozenset(parts)
 

@@ -33,7 +33,7 @@ from onnx_stable.rewriters.algebra.reading import (
 )
 from onnx_stable.rewriters.algebra.rounding import divides_out_its_own_error, is_coarse
 from onnx_stable.rewriters.algebra.sites import CANCELLING_ERRORS, DIVIDING, value_fix
-from onnx_stable.rewriters.algebra.terms import Term
+from onnx_stable.rewriters.algebra.terms import LogisticGap, NormalGap, Term
 from onnx_stable.rewriters.explog.differences import differences_from
 from onnx_stable.rewriters.explog.logs import is_log_site
 from onnx_stable.rewriters.explog.neighbours import (
@@ -53,6 +53,7 @@ from onnx_stable.rewriters.spellings import multiple
 
 _MOST_VISITED, _MOST_FOLLOWED, _MOST_STEPS, _MOST_HELD = 256, 16, 4, 64
 _ORIGINS = ("Sigmoid", "Sub", "Add")
+_ENDS_OF_A_BIN = ("Add", "Erf", "Sigmoid", "Tanh")
 _FOLLOWING = POINTWISE | SELECTING | REDUCING
 _FORMULA = (_FOLLOWING | {"Concat", "CumSum", "MatMul", "Pad", "Trilu"}) - EXPONENTIAL
 _MEETING = COMPARING | {"Add", "Div", "Max", "Min", "Sub"}
@@ -86,6 +87,12 @@ def _is_complement(value: Value) -> bool:
     """1 - p or 1 + erf(x), told at a glance, which spares reading every sum of the model."""
     split = split_constant(value) if any(x.op not in ("", "Exp") for x in value.inputs) else None
     return bool(split and abs(split[0]) in (0.5, 1) and split[1].op != "Exp")
+
+
+def _is_a_bin(value: Value) -> bool:
+    """cdf(b) - cdf(a). Most differences are told from one at a glance."""
+    is_open = value.op == "Sub" and all(multiple(x).core.op in _ENDS_OF_A_BIN for x in value.inputs)
+    return is_open and isinstance(read(value).sole, LogisticGap | NormalGap)
 
 
 def _is_shared(p: Value) -> bool:
@@ -134,7 +141,7 @@ def _is_origin(p: Value) -> bool:
     """Is it where the runtime loses a probability's digits?"""
     if p.op not in _ORIGINS or not follows_exponential(p) or not is_coarse(p):
         return False
-    return p.op == "Sigmoid" or any(read(each).is_constant for each in p.inputs)
+    return p.op == "Sigmoid" or _is_a_bin(p) or any(read(each).is_constant for each in p.inputs)
 
 
 def _argument(value: Value) -> list[Value]:
@@ -151,7 +158,9 @@ def _counterparts(p: Value) -> Iterator[Value]:
         return [each for each in readers_of(value) if _argument(each) and not is_site(each)]
 
     def functions(chain: list[Value]) -> set[str]:
-        return {each.op for each in chain if each.op in EXPONENTIAL or each.op in LOGARITHMS}
+        """Logarithms are alike, whatever kind of probability each is of."""
+        ops = {each.op for each in chain}
+        return {"Log"} if ops.intersection(LOGARITHMS) else ops & EXPONENTIAL
 
     for value in walk([p], results, _MOST_FOLLOWED):
         for meeting in (each for each in readers_of(value) if each.op in _MEETING):
@@ -186,7 +195,7 @@ def _must_be_exact(p: Value) -> bool:
 @finds(*_ORIGINS)
 def shared_probability(root: Value) -> Fix | None:
     p = root.same
-    is_worth_asking = p.op == "Sigmoid" or _is_complement(p) or _is_shared(p)
+    is_worth_asking = p.op == "Sigmoid" or _is_complement(p) or _is_a_bin(p) or _is_shared(p)
     if not is_worth_asking or not _is_origin(p) or not _must_be_exact(p):
         return None
     return value_fix(root, read(root))

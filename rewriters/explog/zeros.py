@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.safeguards import readers_of, results_of
-from onnx_stable._build.builder import builder_of
+from onnx_stable._build.builder import builder_of, where
 from onnx_stable._build.forms.elementwise import expm1
 from onnx_stable._graph.constants import is_fixed, split_constant, uniform
 from onnx_stable._graph.dtypes import HALVES
@@ -24,7 +24,15 @@ from onnx_stable.rewriters.algebra.parts import summands
 from onnx_stable.rewriters.algebra.reading import follows_exponential, is_read_through, read
 from onnx_stable.rewriters.algebra.rounding import KEEPING_ERROR
 from onnx_stable.rewriters.algebra.sites import DIVIDING, log_fix
-from onnx_stable.rewriters.algebra.terms import Logistic, Normal, Plain, Softmax, Sum, holds_a
+from onnx_stable.rewriters.algebra.terms import (
+    Difference,
+    Logistic,
+    Normal,
+    Plain,
+    Softmax,
+    Sum,
+    holds_a,
+)
 from onnx_stable.rewriters.explog.ratios import value_site
 from onnx_stable.rewriters.rule import Fix, finds
 from onnx_stable.rewriters.spellings import multiple
@@ -120,11 +128,15 @@ def _logarithms_in(value: Value) -> list[Value]:
 
 
 def _logarithm_beside(gap: Value) -> Value | None:
-    """log(r), if it is a site and is added to r - 1 or divided by it, and r - 1 has no identity."""
+    """log(r), if it is a site and is added to r - 1 or divided by it, and r - 1 is none."""
     split = split_constant(gap)
-    if not split or not follows_exponential(r := split[1]) or not holds_a(read(gap), Sum):
+    if (
+        not split
+        or not follows_exponential(r := split[1])
+        or not holds_a(read(gap), Difference, Sum)
+    ):
         return None
-    if split[0] != (1 if gap.op == "Sub" else -1) or not read(r).is_nonnegative:
+    if split[0] != (1 if gap.op == "Sub" else -1) or value_site(gap):
         return None
     logs = [x for x in readers_of(r) if x.op == "Log" and builder_of(x).is_site(x)]
     own = {*results_of(gap, _JOINING, _NEARBY)} if logs else set()
@@ -143,7 +155,11 @@ def excess_beside_its_logarithm(root: Value) -> Fix | None:
     is_reversed = root.op == "Sub" and is_fixed(root.inputs[0])
 
     def build() -> Value:
-        excess = expm1(log_fix(logarithm, read(logarithm.inputs[0])).build())
+        r = logarithm.inputs[0]
+        excess = expm1(log_fix(logarithm, read(r)).build())
+        if not read(r).is_nonnegative:
+            held = builder_of(r).cast(r, excess.dtype)
+            excess = where(held > 0.5, excess, held - 1)
         return 0 - excess if is_reversed else excess
 
     return Fix(build, is_read_through)

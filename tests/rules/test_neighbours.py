@@ -417,17 +417,44 @@ def test_a_softplus_behind_a_tanh_is_held_with_its_formula(mode):
     assert not rewritten(model, mode).sites
 
 
-KEPT = np.array([[True, False, True]])
+LEGAL = np.array([[True, False, True]])
 
 
 @pytest.mark.parametrize(
     "weigh",
     [
-        lambda p, logs: op.Where(KEPT, p, 0.0) * logs,
-        lambda p, logs: p * op.Where(KEPT, logs, 0.0),
+        lambda p, logs: op.Where(LEGAL, p, 0.0) * logs,
+        lambda p, logs: p * op.Where(LEGAL, logs, 0.0),
         lambda p, logs: op.Einsum(p, logs, equation="ij,ij->ij"),
     ],
 )
 def test_a_weight_that_is_masked_or_in_an_einsum(weigh, mode):
     model = sketch(lambda x, y: weigh(1 - sigmoid(x), log(sigmoid(y))), shape=ROW)
     assert_fixed(model, {"x": row(13, 1, 14.5), "y": row(-3000, 1, -900)}, mode)
+
+
+@pytest.mark.parametrize(
+    "p",
+    [lambda x: sigmoid(x + 1) - sigmoid(x), lambda x: 1 - op.Tanh(x), lambda x: op.Elu(-x) + 1],
+)
+def test_a_clamped_logarithm_that_a_mended_one_of_another_kind_is_taken_from(p, mode):
+    model = sketch(lambda x, y: log(op.Max(p(x), 1e-12)) - log(softmax(y)), shape=ROW)
+    assert_fixed(model, {"x": row(16.5, 12, 1), "y": row(-150, -140, 0)}, mode)
+
+
+def test_a_maximum_with_a_bin_stays_with_its_divisor(mode):
+    def share(x, y):
+        p, q = sigmoid(x + 1) - sigmoid(x), exp(y) / (1 + exp(y))
+        return op.Max(p, q) / (p + q)
+
+    feeds = {"x": row(-30, -29, 1), "y": row(-70, -60, 0)}
+    assert_kept(sketch(share, shape=ROW), feeds, mode)
+
+
+@pytest.mark.parametrize(
+    "ratio", [lambda x, w: exp(x) * w, lambda x, w: op.Where(w > 0, exp(x * 1e-7), 3.0)]
+)
+def test_a_weighted_ratio_less_one_shares_the_rounding_of_its_logarithm(ratio, mode):
+    model = sketch(lambda x, w: log(ratio(x, w)) / (ratio(x, w) - 1), shape=ROW)
+    feeds = {"x": row(1.2039, 1.203902, 3), "w": row(0.3, 0.3, 2)}
+    assert_kept(model, feeds, mode)
