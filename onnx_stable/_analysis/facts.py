@@ -81,6 +81,7 @@ _OF_ONE: dict[str, Callable[[Facts], Facts]] = {
     "ReduceProd": lambda x: Facts(0, 1 if x.high <= 1 else INF) if x.low >= 0 else ANYTHING,
     "Relu": lambda x: x.rising(lambda end: max(end, 0)),
     "Sqrt": lambda x: x.rising(lambda end: math.sqrt(max(end, 0))),
+    "Trilu": lambda x: Facts(min(x.low, 0), max(x.high, 0)),
 }
 _OF_TWO: dict[str, Callable[[Facts, Facts], Facts]] = {
     "Add": Facts.plus,

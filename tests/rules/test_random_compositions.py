@@ -311,6 +311,7 @@ ONCE_FAILED = {
     "a maximum over the exponential that wins it": 125494,
     "a quotient by itself, which cannot cancel in a sum": 126289,
     "an increment that takes from a probability": 126442,
+    "the least of a sum with a triangle of sizes": 127611,
 }
 
 
