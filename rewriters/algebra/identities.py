@@ -5,18 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from onnx_stable._analysis.idioms import squared, without_casts
+from onnx_stable._analysis.idioms import squared
 from onnx_stable._graph import dims
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.memo import memoized
+from onnx_stable._graph.operators import ELUS
 from onnx_stable.rewriters.algebra.cancelling import lines_up, share_of
-from onnx_stable.rewriters.algebra.elus import depth_of, elu_in, height_of
+from onnx_stable.rewriters.algebra.elus import depth_of, height_of
 from onnx_stable.rewriters.algebra.gaussians import without_square
 from onnx_stable.rewriters.algebra.parts import (
     TALLEST_DISTRIBUTED,
     common_factor,
     has_digits_near_one,
     has_exact_log,
+    result_of,
     summands,
 )
 from onnx_stable.rewriters.algebra.portions import Portion, less_its_part
@@ -219,8 +221,10 @@ def _from_constant(constant: Term, other: Term) -> Term | None:
     c, k = constant.coefficient, other.coefficient
     if k == -2 * c and isinstance(other.sole, Logistic):  # 2 sigmoid(x) - 1 = tanh(x / 2)
         return _tanh_of(other.sole.odds) * -c
-    if (elu := elu_in(other)) and c / k >= depth_of(elu):
-        return add([constant.with_coefficient(c - k * depth_of(elu)), height_of(elu) * k])
+    if (elu := result_of(ELUS, other)) and 0 < (depth := depth_of(elu.core)) <= c / k:
+        return add([constant.with_coefficient(c - k * depth), height_of(elu) * k])
+    if isinstance(choice := other.sole, Choice) and any(_raised(x * k, c) for x in choice.terms):
+        return choice.with_operands(lambda x: _raised(x * k, c) or add([constant, x * k])).as_term()
     if abs(k) > abs(c):
         return None
     rest = complement(other.unit) if (c > 0) != (k > 0) else None
@@ -237,12 +241,18 @@ def _from_constant(constant: Term, other: Term) -> Term | None:
     return add([constant.with_coefficient(c - taken), rest * taken])
 
 
+def _raised(term: Term, by: float) -> Term | None:
+    """Back to the exponential that the same constant was taken from, as in a hand-written ELU."""
+    if not (isinstance(gap := term.sole, Difference) and abs(term.coefficient) == abs(by)):
+        return None
+    power, one = gap.operands if term.coefficient == by else gap.operands[::-1]
+    return power * by if one.is_constant else None
+
+
 def _argument_of(op: str, term: Term) -> Term | None:
     """exp(x), if the term is a multiple of op(x)."""
-    atom = term.sole
-    if isinstance(atom, Plain) and (value := without_casts(atom.value)).op == op:
-        return power_of_e(value.inputs[0])
-    return None
+    found = result_of((op,), term)
+    return found and power_of_e(found.moved(found.core.inputs[0]))
 
 
 def _tanh_argument(term: Term) -> Term | None:
@@ -282,8 +292,9 @@ def complement(p: Term) -> Term | None:
             return SoftmaxRest.term(graph, p)
         case SoftmaxRest(softmax):
             return softmax
-        case Plain(value) if base := squared(without_casts(value)):
-            return _one_minus_tanh_squared(Plain.term(graph, base))
+        case Plain() if (found := result_of(("Mul", "Pow"), p)) and (base := squared(found.core)):
+            power = _tanh_argument(plain(found.moved(base)))
+            return power and _slope_of_tanh(power)
         case Group(inner):
             return complement(inner)
         case Reduced(op, inner, axes, keep) if op in _OF_COMPLEMENTS:
@@ -297,16 +308,16 @@ def complement(p: Term) -> Term | None:
     return None
 
 
-def _one_minus_tanh_squared(base: Term) -> Term | None:
-    growth = _tanh_argument(base)
-    return growth and logistic(growth**2) * logistic(growth**-2) * 4
+def _slope_of_tanh(growth: Term) -> Term:
+    """1 - tanh(x)^2"""
+    return logistic(growth**2) * logistic(growth**-2) * 4
 
 
 def _complement_of_product(p: Term) -> Term | None:
     """1 - a b = (1 - a) + a (1 - b)"""
     first, power = p.factors[0]
     if len(p.factors) == 1 and power == 2 and isinstance(first, Hyperbolic):
-        return _one_minus_tanh_squared(first.as_term())
+        return _slope_of_tanh(first.growth)
     if len(p.factors) == 1 and power == 0.5:  # 1 - sqrt(a) = (1 - a) / (1 + sqrt(a))
         rest = complement(first.as_term())
         return rest and rest / add([Term(p.graph), p])

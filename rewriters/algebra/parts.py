@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
+from onnx_stable._analysis.idioms import without_casts
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import SUMS
+from onnx_stable._graph.operators import SELECTING, SUMS
 from onnx_stable.rewriters.algebra.terms import (
     Choice,
     Cumulative,
@@ -13,6 +14,7 @@ from onnx_stable.rewriters.algebra.terms import (
     Logistic,
     MatMul,
     Moved,
+    Plain,
     Reduced,
     Softmax,
     SoftmaxRest,
@@ -21,6 +23,7 @@ from onnx_stable.rewriters.algebra.terms import (
     Term,
     is_nonnegative,
 )
+from onnx_stable.rewriters.spellings import Multiple
 
 TALLEST_DISTRIBUTED = 3  # multiplying out taller sums could grow without bound
 
@@ -32,6 +35,17 @@ def summands(term: Term) -> Sequence[Term]:
         parts = [each * term.coefficient for each in atom.terms]
         return [inner for part in parts for inner in (summands(part) if opens_further else [part])]
     return [term]
+
+
+def result_of(ops: Container[str], term: Term) -> Multiple | None:
+    """If the term is a multiple of what one of these operators gives, perhaps moved or cast."""
+    if not isinstance(term.sole, Plain):
+        return None
+    core, moves = without_casts(term.sole.value), []
+    while core.op in SELECTING:
+        moves.append(core)
+        core = without_casts(core.inputs[0])
+    return Multiple(1.0, core, tuple(moves)) if core.op in ops else None
 
 
 def common_factor(terms: Sequence[Term]) -> Term:

@@ -12,6 +12,7 @@ from onnx_stable._analysis.idioms import (
     clip_limits,
     differ_by_a_move,
     without_casts,
+    without_moves,
 )
 from onnx_stable._analysis.recurrences import is_running_product
 from onnx_stable._analysis.safeguards import is_safeguarded
@@ -321,6 +322,10 @@ def _neg(value: Value) -> Term:
     return -read(value.inputs[0])
 
 
+def _is_odd(value: Value) -> bool:
+    return without_moves(value).op in _ODD
+
+
 @_reads("Mul", "Div")
 def _product(value: Value) -> Term | None:
     a, b = map(read, value.inputs)
@@ -328,8 +333,8 @@ def _product(value: Value) -> Term | None:
         return None
     if value.op == "Mul" and not (a.is_exponential or b.is_exponential):
         scaled_tanh = a.is_constant != b.is_constant  # 0.5 * tanh(x), on its way to + 0.5
-        return a * b if scaled_tanh and any(x.op in _ODD for x in value.inputs) else None
-    if b.is_constant and value.inputs[0].op in _ODD:
+        return a * b if scaled_tanh and any(map(_is_odd, value.inputs)) else None
+    if b.is_constant and _is_odd(value.inputs[0]):
         return a / b
     b = b if value.op == "Mul" else b**-1
     return _if_exponential(math.prod(_cancelled_weights(a, b), start=a * b), a, b)

@@ -135,7 +135,8 @@ def _log1p_fix(root: Value, total: Value, x: Term) -> Fix:
             return or_as_written(root, where(abs(small) < 0.5, log1p(small), math.nan))
         return unless_at_a_pole(root, 1 + small, log1p(small)) if can_cancel else log1p(small)
 
-    return Fix(build, one_of(root.inputs[0], total), CAN_CANCEL if can_cancel else "")
+    is_partial = can_cancel or (follows_exponential(total) and can_vanish(total))
+    return Fix(build, one_of(root.inputs[0], total), CAN_CANCEL if is_partial else "")
 
 
 def _completes_log_add_exp(root: Value, x: Value) -> bool:

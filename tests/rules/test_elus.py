@@ -73,3 +73,21 @@ def test_a_feature_of_linear_attention_gives_no_number_for_its_lost_tail(mode):
     feeds = {"x": row(-120, 1, -3), "y": row(-120, 200, 100)}
     cured = np.array([[False, True, True]])
     assert_right_or_as_it_was(sketch(logged, shape=(1, 3)), feeds, mode, cured)
+
+
+SPELLINGS = {
+    "by hand": lambda x: op.Where(x > 0, x, exp(x) - 1) + 1,
+    "with a guarded exponent": lambda x: op.Where(x > 0, x, exp(op.Where(x > 0, 0.0, x)) - 1) + 1,
+    "moved first": lambda x: op.Gather(op.Elu(x), [1, 0, 3, 2], axis=1) + 1,
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_other_spellings(name, mode):
+    model = sketch(lambda x, y: log(sigmoid(y)) / log(SPELLINGS[name](x - 1)), shape=(3, 4))
+    assert_fixed(model, FEEDS, mode)
+
+
+def test_its_logarithm_is_mended_though_a_layer_reads_it_too(mode):
+    model = sketch(lambda x: (log(positive(x)), positive(x) @ np.eye(4, dtype=F32)), shape=(3, 4))
+    assert_fixed(model, {"x": FEEDS["x"]}, mode)
