@@ -117,7 +117,8 @@ def has_an_inner_pole(term: Term, is_inner: bool = False) -> bool:
     Where its parts are 0 or infinite, the order of the steps decides the sign, or gives NaN.
     """
     for atom, power in term.factors:
-        is_pole = atom.is_exponential and (power < 0 or power % 1)
+        can_be_zero = atom.is_exponential or (isinstance(atom, Plain) and is_switch(atom.value))
+        is_pole = can_be_zero and (power < 0 or power % 1)
         is_product = power < 0 and isinstance(atom, Reduced) and atom.op == "ReduceProd"
         if is_pole and (is_inner or is_product or any(map(_is_compound, atom.operands))):
             return True

@@ -9,7 +9,7 @@ from onnx_stable._analysis.idioms import squared
 from onnx_stable._graph import dims
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.memo import memoized
-from onnx_stable._graph.operators import ELUS
+from onnx_stable._graph.operators import ELUS, SELECTING
 from onnx_stable.rewriters.algebra.cancelling import lines_up, share_of
 from onnx_stable.rewriters.algebra.elus import depth_of, height_of
 from onnx_stable.rewriters.algebra.gaussians import without_square
@@ -147,9 +147,8 @@ def _named_pair(a: Term, b: Term) -> Term | None:
     if isinstance(a.sole, Reduced) and isinstance((share := simplify(b / a)).sole, Softmax):
         return common * a * SoftmaxRest.term(graph, share) * size  # the sum, leaving one out
     from_one = a.is_constant and b.is_exponential and b.is_nonnegative and not reach(b).large
-    if (from_one and (has_digits_near_one(b) or is_product_of_rests(b))) or (
-        has_exact_log(a) and has_exact_log(b)
-    ):
+    from_one = from_one and (has_digits_near_one(b) or is_product_of_rests(b))
+    if from_one or (has_exact_log(a) and has_exact_log(b)):
         # exp(a) - exp(b) and exp(b) - exp(a) share one atom, so that they can cancel.
         # The order is the model's, which decides the sign of a 0, and so of a pole.
         if graph.memo[_named_pair].setdefault(frozenset((a, b)), a) != a:
@@ -250,8 +249,8 @@ def _raised(term: Term, by: float) -> Term | None:
 
 
 def _argument_of(op: str, term: Term) -> Term | None:
-    """exp(x), if the term is a multiple of op(x)."""
-    found = result_of((op,), term)
+    """exp(x), if the term is a multiple of op(x), for an odd op."""
+    found = result_of((op,), term, SELECTING | {"Abs"})
     return found and power_of_e(found.moved(found.core.inputs[0]))
 
 

@@ -37,12 +37,14 @@ def summands(term: Term) -> Sequence[Term]:
     return [term]
 
 
-def result_of(ops: Container[str], term: Term) -> Multiple | None:
+def result_of(
+    ops: Container[str], term: Term, through: Container[str] = SELECTING
+) -> Multiple | None:
     """If the term is a multiple of what one of these operators gives, perhaps moved or cast."""
     if not isinstance(term.sole, Plain):
         return None
     core, moves = without_casts(term.sole.value), []
-    while core.op in SELECTING:
+    while core.op in through:
         moves.append(core)
         core = without_casts(core.inputs[0])
     return Multiple(1.0, core, tuple(moves)) if core.op in ops else None

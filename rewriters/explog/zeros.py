@@ -130,13 +130,10 @@ def _logarithms_in(value: Value) -> list[Value]:
 def _logarithm_beside(gap: Value) -> Value | None:
     """log(r), if it is a site and is added to r - 1 or divided by it, and r - 1 is none."""
     split = split_constant(gap)
-    if (
-        not split
-        or not follows_exponential(r := split[1])
-        or not holds_a(read(gap), Difference, Sum)
-    ):
+    if not split or split[0] != (1 if gap.op == "Sub" else -1):
         return None
-    if split[0] != (1 if gap.op == "Sub" else -1) or value_site(gap):
+    r = split[1]
+    if not (follows_exponential(r) and holds_a(read(gap), Difference, Sum)) or value_site(gap):
         return None
     logs = [x for x in readers_of(r) if x.op == "Log" and builder_of(x).is_site(x)]
     own = {*results_of(gap, _JOINING, _NEARBY)} if logs else set()

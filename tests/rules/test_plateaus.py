@@ -28,6 +28,12 @@ def test_forms(form, move, mode):
     assert_fixed(model, {"x": x.astype(F32)}, mode)
 
 
+@pytest.mark.parametrize("odd", [tanh, lambda x: op.Erf(x / 16)])
+def test_both_tails(odd, mode):
+    model = sketch(lambda x: log(1 - op.Abs(odd(x))), shape=(2, 4))
+    assert_fixed(model, {"x": X.astype(F32)}, mode)
+
+
 def test_float16(mode):
     model = sketch(lambda x: log(1 - columns(tanh(x), 1, 4) ** 2), F16, shape=(2, 4))
     assert_fixed(model, {"x": X.astype(F16)}, mode)

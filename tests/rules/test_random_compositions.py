@@ -312,6 +312,7 @@ ONCE_FAILED = {
     "a quotient by itself, which cannot cancel in a sum": 126289,
     "an increment that takes from a probability": 126442,
     "the least of a sum with a triangle of sizes": 127611,
+    "a divisor that a mask makes 0, inside a sum": 125435,
 }
 
 
