@@ -24,6 +24,7 @@ from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.cancelling import divides, may_lose_digits, share_of
 from onnx_stable.rewriters.algebra.elus import is_raised_elu
 from onnx_stable.rewriters.algebra.increments import increment_of
+from onnx_stable.rewriters.algebra.log_shares import is_log_softmax
 from onnx_stable.rewriters.algebra.masking import passes_over_a_guard
 from onnx_stable.rewriters.algebra.near_one import is_rough_logarithm
 from onnx_stable.rewriters.algebra.parts import summands
@@ -152,7 +153,15 @@ def _has_a_plateau(atom: Atom) -> bool:
 
 def _ends_in_a_plateau(value: Value) -> bool:
     """As LogSoftmax does, which is 0 for a winner however small its true logarithm is."""
-    return without_moves(value).op == "LogSoftmax" or _subtracts_a_plateau(value)
+    return is_kept_log_softmax(without_moves(value)) or _subtracts_a_plateau(value)
+
+
+def is_kept_log_softmax(value: Value) -> bool:
+    """However it is spelt. One with a naive total is rebuilt, and then has digits near 0."""
+    if not is_log_softmax(value, read):
+        return False
+    total = log_argument(value.inputs[1]) if value.op == "Sub" else None
+    return not (total and value.inputs[1].op == "Log" and reach(total).worst)
 
 
 def _subtracts_a_plateau(value: Value) -> bool:

@@ -32,6 +32,12 @@ def with_its_shares(term: Term, read: Read) -> Term:
     return term
 
 
+def is_log_softmax(value: Value, read: Read) -> bool:
+    """The operator, or logits less the logarithm of their total."""
+    share = _exponential_of(value, read) if value.op in ("LogSoftmax", "Sub") else None
+    return share is not None and isinstance(share.sole, Softmax)
+
+
 @memoized
 def _exponential_of(logarithm: Value, read: Read) -> Term | None:
     x = without_casts(logarithm)

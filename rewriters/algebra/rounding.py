@@ -27,6 +27,7 @@ from onnx_stable._graph.operators import (
 from onnx_stable._graph.values import Node, Value
 from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.cancelling import exponents_in, is_weighted
+from onnx_stable.rewriters.algebra.log_shares import is_log_softmax
 from onnx_stable.rewriters.algebra.parts import summands
 from onnx_stable.rewriters.algebra.reach import Degree, reach
 from onnx_stable.rewriters.algebra.reading import (
@@ -176,7 +177,10 @@ def _is_over_a_zero(node: Node) -> bool:
     factors = node.inputs if node.op == "Mul" else node.outputs[:1]
     quotients = (multiple(x).core for x in factors)
     divisors = (multiple(x.inputs[-1]).core for x in quotients if x.op in ("Div", "Reciprocal"))
-    zeros = (log_argument(x) or (is_coarse(x) and can_vanish(x)) for x in divisors)
+    zeros = (
+        log_argument(x) or is_log_softmax(x, read) or (is_coarse(x) and can_vanish(x))
+        for x in divisors
+    )
     return node.op in ("Div", "Mul") and any(zeros)
 
 

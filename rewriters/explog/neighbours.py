@@ -146,9 +146,12 @@ def _exponent_of_a_lost_base(root: Value) -> list[Value]:
     if not _is_power_by_a_tensor(root) or not follows_exponential(base := root.inputs[0]):
         return []
     is_lost = any(inexact_sources(base)) and can_vanish(base)
-    is_activation = reach_at(base).worst is Degree.UNDER_LOG
-    is_held = is_lost and not is_activation and not _power_beside_a_site.find(root)
-    return sites_behind(root.inputs[1]) if is_held else []
+    is_sharpened = reach_at(base).worst is Degree.UNDER_LOG and not can_vanish(root.inputs[1])
+    is_held = is_lost and not is_sharpened and not _power_beside_a_site.find(root)
+    held = sites_behind(root.inputs[1]) if is_held else []
+    # Once mended by an opt-in rule, these would hide from a second rewrite that they underflow.
+    tails = (x for x in upstream([base], limit=_NEARBY) if is_coarse(x) and not is_site(x))
+    return held and [*held, *tails]
 
 
 def _source_at(root: Value) -> Source | None:
@@ -160,5 +163,5 @@ POWERS = (_power_beside_a_site, carried(_source_at))
 LOST_BASE = Hold(
     _exponent_of_a_lost_base,
     frozenset(["Pow"]),
-    "it is the exponent of a base that underflows, which is harmless only while both are 0",
+    "it is in a power whose base underflows, which is harmless only while the exponent does too",
 )

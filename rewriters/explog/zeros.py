@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Iterator
 
 from onnx_stable._analysis.facts import facts
+from onnx_stable._analysis.idioms import peak_axes, without_moves
 from onnx_stable._analysis.safeguards import readers_of, results_of
 from onnx_stable._build.builder import builder_of, where
 from onnx_stable._build.forms.elementwise import expm1
@@ -19,7 +20,8 @@ from onnx_stable._graph.operators import ADDITIONS, REDUCING, SCALING
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.cancelling import may_lose_digits
-from onnx_stable.rewriters.algebra.doubts import doubt_in
+from onnx_stable.rewriters.algebra.doubts import doubt_in, is_kept_log_softmax
+from onnx_stable.rewriters.algebra.log_shares import is_log_softmax
 from onnx_stable.rewriters.algebra.parts import summands
 from onnx_stable.rewriters.algebra.reading import follows_exponential, is_read_through, read
 from onnx_stable.rewriters.algebra.rounding import KEEPING_ERROR
@@ -37,8 +39,7 @@ from onnx_stable.rewriters.explog.ratios import value_site
 from onnx_stable.rewriters.rule import Fix, finds
 from onnx_stable.rewriters.spellings import multiple
 
-_PROBABILITIES = ("Erf", "LogSoftmax", "Sigmoid", "Softmax", "Tanh")
-_LOGS = ("Log", "LogSoftmax")
+_PROBABILITIES = ("Erf", "Sigmoid", "Softmax", "Tanh")
 _KEEPING_A_ZERO = SCALING | REDUCING | {*DIVIDING, "Sqrt"}
 _PASSING = KEEPING_ERROR | {"Log", "MatMul"}
 _JOINING = {*ADDITIONS, "Div", "Mul", "Neg"}
@@ -54,9 +55,17 @@ def _factors(factor: _Factor) -> Iterator[_Factor]:
         yield each, is_above != is_inverse
 
 
+def _is_of_logits(value: Value) -> bool:
+    return value.op in _PROBABILITIES or is_log_softmax(value, read)
+
+
+def _is_a_logarithm(value: Value) -> bool:
+    return value.op == "Log" or is_log_softmax(value, read)
+
+
 def _has_a_zero(value: Value) -> bool:
     is_mixed = value.op == "Add" and not all(facts(x).is_nonnegative for x in value.inputs)
-    return is_mixed or value.op == "Sub" or value.op in _LOGS
+    return is_mixed or value.op == "Sub" or _is_a_logarithm(value)
 
 
 @memoized
@@ -64,12 +73,13 @@ def _logits_of(value: Value) -> frozenset[Value]:
     """If the value is a function of probabilities alone."""
 
     def operands(each: Value) -> list[Value]:
-        is_passed = each.op in _PASSING and each.op not in _PROBABILITIES
+        is_passed = each.op in _PASSING and not _is_of_logits(each)
         return [x for x in each.inputs if not is_fixed(x)] if is_passed else []
 
     ends = [each for each in walk([value], operands, _MOST_VISITED) if not operands(each)]
-    is_closed = all(each.op in _PROBABILITIES for each in ends)
-    return frozenset(each.inputs[0] for each in ends if is_closed)
+    is_closed = all(map(_is_of_logits, ends))
+    logits = (each.inputs[0] for each in ends if is_closed)
+    return frozenset(x.inputs[0] if x.op == "Sub" and peak_axes(x) else x for x in logits)
 
 
 def _becomes_exact(zero: Value, quotient: Value) -> bool:
@@ -87,17 +97,32 @@ def _becomes_exact(zero: Value, quotient: Value) -> bool:
 
 
 def _keeps_its_digits(logarithm: Value) -> bool:
+    if logarithm.op != "Log":
+        return not is_kept_log_softmax(logarithm) and logarithm.dtype not in HALVES
     term = read(logarithm.inputs[0])
     is_share = isinstance(term.sole, Normal | Softmax) and logarithm.dtype not in HALVES
     is_of_one_logit = len(_logits_of(logarithm)) == 1 or all(n > 0 for _, n in term.factors)
     is_product = is_of_one_logit and {type(atom) for atom, _ in term.factors} == {Logistic}
-    return logarithm.op == "Log" and term.coefficient == 1 and (is_share or is_product)
+    return term.coefficient == 1 and (is_share or is_product)
+
+
+def _is_exprel(root: Value) -> bool:
+    """(exp(t) - 1) / t or its inverse, whose rule computes both sides from one rounding of t."""
+    sides = [multiple(each).core for each in root.inputs] if root.op == "Div" else []
+    powers = (x for side in sides if side.op in ADDITIONS and _has_a_one(side) for x in side.inputs)
+    return any(x.op == "Exp" and x.inputs[0] in sides for x in powers)
+
+
+def _has_a_one(gap: Value) -> bool:
+    """Is it r - 1 or 1 - r?"""
+    split = split_constant(gap)
+    return split is not None and split[0] == (1 if gap.op == "Sub" else -1)
 
 
 def has_a_common_zero(root: Value) -> bool:
     """That the rules could not make exact on both sides."""
     divides = root.op == "Div" or any(x.op in DIVIDING for x in root.inputs)
-    if not divides or not follows_exponential(root):
+    if not divides or not follows_exponential(root) or _is_exprel(root):
         return False
     # Two in one operand are judged where they meet, which may be a site though the root is none.
     sides = map(_zeros_in, _factors((root, True)))
@@ -120,11 +145,17 @@ def _are_mended_alike(a: Value, b: Value, quotient: Value) -> bool:
     return all(are_exact) or (not any(are_exact) and all(map(_logarithms_in, (a, b))))
 
 
+def _is_a_probability(value: Value) -> bool:
+    if value.op == "Exp":
+        return is_log_softmax(without_moves(value.inputs[0]), read)
+    return value.op in _PROBABILITIES
+
+
 def _logarithms_in(value: Value) -> list[Value]:
     """If it reads its probabilities only through them."""
-    parts = walk([value], lambda x: () if x.op in _LOGS else x.inputs, _MOST_VISITED)
-    is_bare = any(x.op in _PROBABILITIES and x.op not in _LOGS for x in parts)
-    return [] if is_bare else [x for x in parts if x.op in _LOGS]
+    parts = walk([value], lambda x: () if _is_a_logarithm(x) else x.inputs, _MOST_VISITED)
+    is_bare = any(map(_is_a_probability, parts))
+    return [] if is_bare else [*filter(_is_a_logarithm, parts)]
 
 
 def _logarithm_beside(gap: Value) -> Value | None:

@@ -144,6 +144,16 @@ KEPT = {
         (-120, -200, 1),
         (-101, -30, 2),
     ),
+    "an activation as the base": (
+        lambda x, y: op.Abs(x * sigmoid(x)) ** softplus(y),
+        (-20, -120, 1),
+        (-31, -30, 2),
+    ),
+    "a layer as the base": (
+        lambda x, y: (sigmoid(x) @ np.full((3, 3), 1.5)) ** softplus(y),
+        (-20, -21, -120),
+        (-31, -30, -40),
+    ),
     "two that cancel": (
         lambda x, y: op.Sqrt(op.Abs(log(sigmoid(x)) + (1 - sigmoid(y)))),
         (14.395, 30, 1),
@@ -285,6 +295,11 @@ def test_the_sign_of_a_subnormal_share(mode):
 def test_a_label_that_the_tanh_has_nearly_reached(mode):
     model = sketch(GUARDED["a label less a tanh"][0], shape=ROW)
     assert_kept(model, {"x": row(7.128, -7.128, 1), "y": row(1, -1, 1)}, mode, rtol=1e-4)
+
+
+def test_an_exponent_that_cannot_reach_zero_is_mended(mode):
+    model = sketch(lambda x, y: op.Abs(x * sigmoid(x)) ** (1 + softplus(y)), shape=ROW)
+    assert_fixed(model, {"x": row(1.25, -120, 2), "y": row(100, -30, 1)}, mode, rtol=1e-4)
 
 
 def test_a_half_precision_power_beside_a_site(mode):

@@ -134,6 +134,60 @@ def test_a_quotient_whose_errors_cancel_stays_right(name, mode):
     assert any("reach 0 together" in each.reason for each in rewritten(model, mode).skipped)
 
 
+LOG_SOFTMAXES = {
+    "the operator": op.LogSoftmax,
+    "less a logsumexp": lambda x: x - x.reduce("ReduceLogSumExp"),
+    "below its peak": lambda x: (z := x - x.max()) - log(exp(z).sum()),
+}
+OVER_A_COMPLEMENT = {
+    "weighted": lambda x, t: exp(t) * t / (1 - exp(t)),
+    "logged again": lambda x, t: log(exp(t)) / (1 - exp(t)),
+    "of the softmax": lambda x, t: t / (1 - softmax(x)),
+}
+WINNERS = np.array([[2, 1, 0], [8.6, 3.2, -9], [6.5, 0.4, -39], [20, 0, 1], [40, 1, 0]], F32)
+
+
+def assert_no_new_wrong_number(model, feeds, mode):
+    (before,), (true,) = run(model, feeds), truth(model, feeds)
+    assert not np.isfinite(before).all()
+    for (after,) in runs_of(rewritten(model, mode), feeds, mode):
+        assert (is_right(after, true) | ~np.isfinite(after))[~np.isfinite(before)].all()
+        assert is_right(after, true)[is_right(before, true)].all()
+
+
+@pytest.mark.parametrize("quotient", OVER_A_COMPLEMENT)
+@pytest.mark.parametrize("spelling", LOG_SOFTMAXES)
+def test_a_log_softmax_shares_its_rounding_with_its_complement(spelling, quotient, mode):
+    def formula(x):
+        return OVER_A_COMPLEMENT[quotient](x, LOG_SOFTMAXES[spelling](x))
+
+    assert_no_new_wrong_number(sketch(formula, shape=WINNERS.shape), {"x": WINNERS}, mode)
+
+
+@pytest.mark.parametrize("spelling", LOG_SOFTMAXES)
+def test_a_log_softmax_over_another_complement(spelling, mode):
+    model = sketch(lambda x, y: LOG_SOFTMAXES[spelling](x) / (1 - softmax(y)), shape=(2, 3))
+    assert_no_new_wrong_number(model, {"x": WINNERS[3:], "y": WINNERS[3:] + 1}, mode)
+
+
+@pytest.mark.parametrize("spelling", LOG_SOFTMAXES)
+def test_a_log_softmax_over_its_own_expm1_is_cured(spelling, mode):
+    def formula(x):
+        return (t := LOG_SOFTMAXES[spelling](x)) / (1 - exp(t))
+
+    assert_fixed(sketch(formula, shape=WINNERS.shape), {"x": WINNERS}, mode)
+
+
+@pytest.mark.parametrize("divisor", [lambda x, y: 1 - softmax(x), lambda x, y: log_share(y)])
+def test_a_naive_log_softmax_keeps_its_digits_in_a_quotient(divisor, mode):
+    model = sketch(lambda x, y: log_share(x) / divisor(x, y), shape=WINNERS.shape)
+    assert_fixed(model, {"x": WINNERS, "y": WINNERS * F32(1.25)}, mode)
+
+
+def log_share(x):
+    return x - log(exp(x).sum())
+
+
 def test_either_of_two_over_one_of_them(mode):
     def formula(x, y):
         p, q = cdf(x), sigmoid(y)
