@@ -5,7 +5,8 @@ from __future__ import annotations
 from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.idioms import is_float_cast
 from onnx_stable._build.builder import builder_of
-from onnx_stable._graph.constants import split_constant, uniform
+from onnx_stable._graph.constants import is_fixed, split_constant, uniform
+from onnx_stable._graph.formats import largest
 from onnx_stable._graph.shapes import softmax_axes
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
@@ -21,20 +22,21 @@ from onnx_stable.rewriters.half.large_results import Source, carried
 from onnx_stable.rewriters.rule import Example, Fix, Rule, finds
 
 _MOST_PARTS = 12
+_SUMS = ("Add", "Sub")
 _LARGEST_SAFE_WEIGHT = 256.0  # times any logarithm, it fits float16
+
+
+def _operands(value: Value, ops: tuple[str, ...]) -> tuple[Value, ...]:
+    if value.op in ops or value.op == "Neg":
+        return value.inputs
+    if is_float_cast(value) or (value.op == "Div" and ("Mul" in ops or split_constant(value))):
+        return value.inputs[:1]
+    return split[1:] if value.op == "Mul" and (split := split_constant(value)) else ()
 
 
 def _parts(value: Value, ops: tuple[str, ...]) -> list[Value]:
     """The value and what it is made of by these operators, signs, casts and constant factors."""
-
-    def parts(each: Value) -> tuple[Value, ...]:
-        if each.op in ops or each.op == "Neg":
-            return each.inputs
-        if is_float_cast(each) or (each.op == "Div" and ("Mul" in ops or split_constant(each))):
-            return each.inputs[:1]
-        return split[1:] if each.op == "Mul" and (split := split_constant(each)) else ()
-
-    return walk([value], parts, _MOST_PARTS)
+    return walk([value], lambda each: _operands(each, ops), _MOST_PARTS)
 
 
 def _is_rising_root(value: Value) -> bool:
@@ -67,7 +69,7 @@ def _probability_times_log(root: Value) -> Fix | None:
     for weight, logs in (root.inputs, root.inputs[::-1]):
         if logs.op not in ("Log", "LogSoftmax", "Add", "Sub", "Neg", "Mul", "Div", "Cast"):
             continue
-        summands = _parts(logs, ("Add", "Sub"))
+        summands = _parts(logs, _SUMS)
         if not follows_exponential(weight) and all(each.op != "Log" for each in summands):
             continue
         factors = _parts(weight, ("Mul",))
@@ -77,12 +79,24 @@ def _probability_times_log(root: Value) -> Fix | None:
     return None
 
 
-def _can_meet_a_true_zero(weight: Value, summands: list[Value]) -> bool:
+def _can_meet_a_true_zero(weight: Value, logs: Value) -> bool:
     """p log q, with logarithms that are infinite only where q is 0, and a p that may underflow."""
     p, builder = read(weight).unit, builder_of(weight)
-    logs = [each for each in summands if each.op == "Log"]
-    is_crossed = any(read(each.inputs[0]).unit != p for each in logs)
-    return p.is_simple and is_crossed and builder.has("Where") and all(map(builder.is_site, logs))
+    factors = _parts(weight, ("Mul",))
+
+    def is_own(each: Value) -> bool:
+        if each.op == "Log":
+            return read(each.inputs[0]).unit == p
+        return any(_is_log_of(each, factor, logs) for factor in factors)
+
+    def operands(each: Value) -> tuple[Value, ...]:
+        return () if is_own(each) else _operands(each, _SUMS)
+
+    ends = [each for each in walk([logs], operands, _MOST_PARTS) if not operands(each)]
+    is_crossed = not all(is_own(each) or is_fixed(each) for each in ends)
+    naive = (x for x in ends if x.op == "Log" and not builder.is_site(x))
+    is_exact = not any(reach(read(each.inputs[0])).small for each in naive)
+    return follows_exponential(weight) and is_crossed and is_exact and builder.has("Where")
 
 
 def _guarded(root: Value, weight: Value, logs: Value, summands: list[Value]) -> Fix:
@@ -93,10 +107,17 @@ def _guarded(root: Value, weight: Value, logs: Value, summands: list[Value]) -> 
         p = evaluator.value(whole(weight)) if is_inexact else evaluator.factor(weight)
         if is_inexact:
             p = backed(weight, read(weight), p, is_in_doubt=bool(doubt_in(read(weight), False)))
+        logarithm = evaluator.factor(logs)
         is_present = abs(p) > 0
-        if _can_meet_a_true_zero(weight, summands):  # 0 * inf is then NaN, as it was, and not 0
-            is_present = evaluator.log(read(weight).unit) > -LEAST_MASK
-        return p * builder_of(root).keep_where(is_present, evaluator.factor(logs))
+        if _can_meet_a_true_zero(weight, logs):  # 0 * inf is then NaN, as it was, and not 0
+            unit = read(weight).unit
+            is_unmasked = evaluator.log(unit) > -LEAST_MASK
+            if unit.is_simple or not unit.factors:
+                is_present = is_unmasked
+            else:  # whose logarithm can be NaN, where the product is still 0
+                is_infinite = abs(logarithm) > largest(logarithm.dtype)
+                is_present = builder_of(root).op("Or", is_present, is_unmasked & is_infinite)
+        return p * builder_of(root).keep_where(is_present, logarithm)
 
     return Fix(build, lambda value: value in summands and value.op != "Softmax")
 

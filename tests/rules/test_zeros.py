@@ -222,6 +222,30 @@ def test_an_underflowed_probability_does_not_hide_an_infinite_divergence(mode):
         assert after[0, 1:].tolist() == [0, 0]  # a mask is a true 0
 
 
+DIVERGENCES = {
+    "of log-softmaxes": lambda x, y: exp(t := op.LogSoftmax(x)) * (t - op.LogSoftmax(y)),
+    "with a softmax": lambda x, y: softmax(x) * (op.LogSoftmax(x) - op.LogSoftmax(y)),
+    "from a given logarithm": lambda x, y: softmax(x) * (log(softmax(x)) - y),
+    "from a given probability": lambda x, y: softmax(x) * (log(softmax(x)) - log(op.Relu(y))),
+    "of exponentials": lambda x, y: exp(x) * (log(exp(x)) - log(exp(y))),
+    "of a normal tail": lambda x, y: cdf(x) * log(cdf(x) / sigmoid(y)),
+    "of a product": lambda x, y: (p := sigmoid(x) * softmax(x)) * log(p / softmax(y)),
+    "of shares": lambda x, y: (p := normalised(sigmoid(x))) * (log(p) - log(softmax(y))),
+}
+
+
+@pytest.mark.parametrize("dtype", [F32, F16])
+@pytest.mark.parametrize("name", DIVERGENCES)
+def test_a_divergence_is_not_finite_where_only_q_is_masked(name, dtype, mode):
+    model = sketch(DIVERGENCES[name], dtype=dtype, shape=(3, 3))
+    low = -20 if name == "of a normal tail" else -150
+    x = np.array([[low, 1, 0], [low, 1, 0], [-np.inf, 1, 0]], dtype)
+    y = np.array([[-np.inf, 2, 1], [1, 2, 1], [-np.inf, 2, 1]], dtype)
+    for (after,) in runs_of(rewritten(model, mode), {"x": x, "y": y}, mode):
+        assert not np.isfinite(after[0, 0])
+        assert after[1:, 0].tolist() == [0, 0]
+
+
 def test_leaving_one_out_of_a_row_that_is_all_masked(mode):
     model = sketch(lambda x, y: log(exp(x).sum() - exp(x) + exp(y)), shape=(1, 3))
     assert_kept(model, {"x": row(*[-np.inf] * 3), "y": row(-0.5, 1, 2)}, mode)
