@@ -160,8 +160,9 @@ def is_kept_log_softmax(value: Value) -> bool:
     """However it is spelt. One with a naive total is rebuilt, and then has digits near 0."""
     if not is_log_softmax(value, read):
         return False
-    total = log_argument(value.inputs[1]) if value.op == "Sub" else None
-    return not (total and value.inputs[1].op == "Log" and reach(total).worst)
+    is_by_hand = value.op == "Sub" and value.inputs[1].op == "Log"
+    total = log_argument(value.inputs[1]) if is_by_hand else None
+    return not (total and reach(total).worst)
 
 
 def _subtracts_a_plateau(value: Value) -> bool:

@@ -11,12 +11,13 @@ from onnx_stable._graph.shapes import softmax_axes
 from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.doubts import doubt_in
-from onnx_stable.rewriters.algebra.evaluation import evaluator_for
+from onnx_stable.rewriters.algebra.evaluation import Evaluator, evaluator_for
 from onnx_stable.rewriters.algebra.fallbacks import backed
 from onnx_stable.rewriters.algebra.masking import LEAST_MASK, mask_in
 from onnx_stable.rewriters.algebra.reach import reach
 from onnx_stable.rewriters.algebra.reading import follows_exponential, read, whole
 from onnx_stable.rewriters.algebra.rounding import is_coarse
+from onnx_stable.rewriters.algebra.terms import Term
 from onnx_stable.rewriters.explog.ratios import is_a_root
 from onnx_stable.rewriters.half.large_results import Source, carried
 from onnx_stable.rewriters.rule import Example, Fix, Rule, finds
@@ -82,6 +83,8 @@ def _probability_times_log(root: Value) -> Fix | None:
 def _can_meet_a_true_zero(weight: Value, logs: Value) -> bool:
     """p log q, with logarithms that are infinite only where q is 0, and a p that may underflow."""
     p, builder = read(weight).unit, builder_of(weight)
+    if not follows_exponential(weight) or not builder.has("Where"):
+        return False
     factors = _parts(weight, ("Mul",))
 
     def is_own(each: Value) -> bool:
@@ -96,7 +99,19 @@ def _can_meet_a_true_zero(weight: Value, logs: Value) -> bool:
     is_crossed = not all(is_own(each) or is_fixed(each) for each in ends)
     naive = (x for x in ends if x.op == "Log" and not builder.is_site(x))
     is_exact = not any(reach(read(each.inputs[0])).small for each in naive)
-    return follows_exponential(weight) and is_crossed and is_exact and builder.has("Where")
+    return is_crossed and is_exact
+
+
+def _is_present_beside_a_zero(
+    evaluator: Evaluator, unit: Term, p: Value, logarithm: Value
+) -> Value:
+    """Also where p has only underflowed, so that 0 * inf is NaN, as it was, and not 0."""
+    is_unmasked = evaluator.log(unit) > -LEAST_MASK
+    if unit.is_simple or not unit.factors:
+        return is_unmasked
+    # The logarithm of anything else can be NaN, where the product is still 0.
+    is_infinite = abs(logarithm) > largest(logarithm.dtype)
+    return evaluator.builder.op("Or", abs(p) > 0, is_unmasked & is_infinite)
 
 
 def _guarded(root: Value, weight: Value, logs: Value, summands: list[Value]) -> Fix:
@@ -108,15 +123,10 @@ def _guarded(root: Value, weight: Value, logs: Value, summands: list[Value]) -> 
         if is_inexact:
             p = backed(weight, read(weight), p, is_in_doubt=bool(doubt_in(read(weight), False)))
         logarithm = evaluator.factor(logs)
-        is_present = abs(p) > 0
-        if _can_meet_a_true_zero(weight, logs):  # 0 * inf is then NaN, as it was, and not 0
-            unit = read(weight).unit
-            is_unmasked = evaluator.log(unit) > -LEAST_MASK
-            if unit.is_simple or not unit.factors:
-                is_present = is_unmasked
-            else:  # whose logarithm can be NaN, where the product is still 0
-                is_infinite = abs(logarithm) > largest(logarithm.dtype)
-                is_present = builder_of(root).op("Or", is_present, is_unmasked & is_infinite)
+        if _can_meet_a_true_zero(weight, logs):
+            is_present = _is_present_beside_a_zero(evaluator, read(weight).unit, p, logarithm)
+        else:
+            is_present = abs(p) > 0
         return p * builder_of(root).keep_where(is_present, logarithm)
 
     return Fix(build, lambda value: value in summands and value.op != "Softmax")

@@ -148,10 +148,11 @@ def _exponent_of_a_lost_base(root: Value) -> list[Value]:
     is_lost = any(inexact_sources(base)) and can_vanish(base)
     is_sharpened = reach_at(base).worst is Degree.UNDER_LOG and not can_vanish(root.inputs[1])
     is_held = is_lost and not is_sharpened and not _power_beside_a_site.find(root)
-    held = sites_behind(root.inputs[1]) if is_held else []
+    if not is_held or not (held := sites_behind(root.inputs[1])):
+        return []
     # Once mended by an opt-in rule, these would hide from a second rewrite that they underflow.
     tails = (x for x in upstream([base], limit=_NEARBY) if is_coarse(x) and not is_site(x))
-    return held and [*held, *tails]
+    return [*held, *tails]
 
 
 def _source_at(root: Value) -> Source | None:

@@ -109,14 +109,14 @@ def _keeps_its_digits(logarithm: Value) -> bool:
 def _is_exprel(root: Value) -> bool:
     """(exp(t) - 1) / t or its inverse, whose rule computes both sides from one rounding of t."""
     sides = [multiple(each).core for each in root.inputs] if root.op == "Div" else []
-    powers = (x for side in sides if side.op in ADDITIONS and _has_a_one(side) for x in side.inputs)
-    return any(x.op == "Exp" and x.inputs[0] in sides for x in powers)
+    powers = (_beside_a_one(side) for side in sides if side.op in ADDITIONS)
+    return any(x and x.op == "Exp" and x.inputs[0] in sides for x in powers)
 
 
-def _has_a_one(gap: Value) -> bool:
-    """Is it r - 1 or 1 - r?"""
+def _beside_a_one(gap: Value) -> Value | None:
+    """r, for r - 1 or 1 - r."""
     split = split_constant(gap)
-    return split is not None and split[0] == (1 if gap.op == "Sub" else -1)
+    return split[1] if split and split[0] == (1 if gap.op == "Sub" else -1) else None
 
 
 def has_a_common_zero(root: Value) -> bool:
@@ -160,10 +160,8 @@ def _logarithms_in(value: Value) -> list[Value]:
 
 def _logarithm_beside(gap: Value) -> Value | None:
     """log(r), if it is a site and is added to r - 1 or divided by it, and r - 1 is none."""
-    split = split_constant(gap)
-    if not split or split[0] != (1 if gap.op == "Sub" else -1):
+    if (r := _beside_a_one(gap)) is None:
         return None
-    r = split[1]
     if not (follows_exponential(r) and holds_a(read(gap), Difference, Sum)) or value_site(gap):
         return None
     logs = [x for x in readers_of(r) if x.op == "Log" and builder_of(x).is_site(x)]
