@@ -167,6 +167,7 @@ def gammainc(a: Operand, x: Operand) -> Operand:
     first = (small * near("Log") - near - lgamma(small + 1))("Exp")
     large = _where(is_small, a + _LARGE, a("Min", float(np.finfo(a.dtype).max)))
     total = _where(is_small, first * series, 0) + _gammainc_large(large, x)
-    is_defined = x("GreaterOrEqual", 0)("And", a("GreaterOrEqual", 0))
+    # Mirrored, because OpenVINO calls NaN greater than 0.
+    is_defined = x("LessOrEqual", 0, mirrored=True)("And", a("LessOrEqual", 0, mirrored=True))
     is_defined = is_defined("And", (a("Max", x) > 0)("And", a("Min", x) < math.inf))
     return _where(is_defined, total("Min", 1), math.nan)
