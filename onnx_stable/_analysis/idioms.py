@@ -155,11 +155,21 @@ def offset_of(value: Value, x: Value) -> float | None:
     return split[0] if value.op == "Add" else -split[0]
 
 
+def as_excess(test: Value) -> tuple[Value, float] | None:
+    """x and c, for x > c or c < x."""
+    if test.op not in ("Greater", "Less"):
+        return None
+    x, bound = test.inputs if test.op == "Greater" else test.inputs[::-1]
+    limit = uniform(without_casts(bound))
+    return None if limit is None else (x, limit)
+
+
 def _number_tested(test: Value) -> Value | None:
     """x, for abs(x) > -1, which only a NaN fails."""
-    if test.op != "Greater" or uniform(without_casts(test.inputs[1])) != -1:
+    excess = as_excess(test)
+    if not excess or excess[1] != -1:
         return None
-    size = without_casts(test.inputs[0])
+    size = without_casts(excess[0])
     return without_casts(size.inputs[0]) if size.op == "Abs" else None
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Container, Iterable, Iterator
 
 from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.idioms import (
+    as_excess,
     as_selection,
     extreme_of,
     is_unless_nan,
@@ -232,8 +233,7 @@ def _is_rescaled(power: Value) -> bool:
 def _leaves_too_much(shift: Value, dtype: int) -> bool:
     """A shift that spares ordinary sizes may spare more than half precision holds."""
     tests = (each for size in readers_of(shift.inputs[0]) for each in readers_of(size))
-    limits = [split_constant(each) for each in tests if each.op == "Greater"]
-    return dtype == FLOAT16 and any(limit and limit[0] > 8 for limit in limits)
+    return dtype == FLOAT16 and any(found and found[1] > 8 for found in map(as_excess, tests))
 
 
 def _is_applied_in_parts(power: Value) -> bool:
@@ -272,7 +272,7 @@ def _has_a_fallback(value: Value) -> bool:
 @memoized
 def _fallbacks(graph: Context) -> set[Value]:
     """The values that stand behind another way to a result, and all that only they need."""
-    if not {"Abs", "Greater", "Where"} <= graph.operators:
+    if not {"Abs", "Where"} <= graph.operators:
         return set()
     found = {without_casts(each.inputs[1]) for each in graph.live if is_unless_nan(each)}
     needed = {value.same for value in graph.live} if found else set()

@@ -10,9 +10,9 @@ from onnx_stable._analysis.facts import length_along
 from onnx_stable._build.node_table import NodeTable
 from onnx_stable._graph.constants import is_taken_for_zero, uniform
 from onnx_stable._graph.dims import Axes, covers
-from onnx_stable._graph.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64
+from onnx_stable._graph.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64, is_float
 from onnx_stable._graph.formats import largest, smallest_normal
-from onnx_stable._graph.memo import Unsupported
+from onnx_stable._graph.memo import Unsupported, memoized
 from onnx_stable._graph.shapes import assume_shape, rank_of, shape_of, shape_source
 from onnx_stable._graph.values import Body, Context, Reference, Value
 from onnx_stable._target import Target
@@ -210,9 +210,11 @@ class Builder(NodeTable):
         return self.reduce("ReduceSum", kept, axes, keep)
 
     def _without_ones(self, kept: Value, axes: Axes) -> Value:
-        if axes.listed is None:
-            return assume_shape(self.op("Squeeze", kept), ())
-        return self.squeeze(kept, axes.listed)
+        if axes.listed is not None:
+            return self.squeeze(kept, axes.listed)
+        if self.opset < 13:  # where tract refuses a Squeeze without axes
+            return assume_shape(self.op("Reshape", kept, self.integers()), ())
+        return assume_shape(self.op("Squeeze", kept), ())
 
     def _reduce_axis_by_axis(self, op: str, x: Value, axes: Axes, keep: bool | Reference) -> Value:
         """From opset 13 to 17 only ReduceSum takes axes at run time."""
@@ -339,6 +341,26 @@ def without_subnormals(x: Value) -> Value:
 
 def unless_nan(x: Value, otherwise: Value) -> Value:
     return where(is_number(x), x, otherwise)
+
+
+@memoized
+def may_give_up(built: Value) -> bool:
+    """Does a new form hold a guard that gives NaN?"""
+    if built.scope:
+        return False
+    is_choice = built.op == "Where" and is_float(built)
+    gives_up = is_choice and builder_of(built).constant(math.nan, built.dtype) in built.inputs
+    return gives_up or any(map(may_give_up, built.inputs))
+
+
+def keeping_nan(clipped: Value, x: Value) -> Value:
+    """NaN where x is, for which OpenVINO's, tract's and OpenCV's Clip give the lower limit."""
+    return where(is_number(x), clipped, x) if builder_of(x).has("Where") else clipped
+
+
+def keeping_its_guard(clipped: Value, x: Value) -> Value:
+    """The same, but only for a guard's NaN, so that an ordinary form pays nothing."""
+    return keeping_nan(clipped, x) if may_give_up(x) else clipped
 
 
 def with_nans_of(result: Value, elements: Value, axes: Axes, keep: bool | Reference) -> Value:

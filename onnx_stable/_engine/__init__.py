@@ -214,11 +214,8 @@ class _Attempt:
             "was left alone"
             for name in self._inliner.closed
         ]
-        if self._has_bodies and self._adds_a_second_if():
-            warnings.append(
-                "the model now has two If nodes in one graph, which tract does not load; "
-                "--no-control-flow adds none"
-            )
+        if self._has_bodies and (harm := self._harm_of_new_ifs()):
+            warnings.append(f"the model now has {harm}; --no-control-flow adds none")
         skipped = [each for place, each in self._skipped.items() if place not in self._sites]
         if not self._sites:
             return Outcome(self._model, [], skipped, warnings)
@@ -226,9 +223,12 @@ class _Attempt:
         _embed(self._edited, self._functions)
         return Outcome(self._edited, self._with_costs(), skipped, warnings)
 
-    def _adds_a_second_if(self) -> bool:
+    def _harm_of_new_ifs(self) -> str:
         ifs = [node.name for node in self._edited.graph.node if node.op_type == "If"]
-        return len(ifs) > 1 and sum(name in self._own_names for name in ifs) < 2
+        own = sum(name in self._own_names for name in ifs)
+        if len(ifs) > 1 and own < 2:
+            return "two If nodes in one graph, which tract does not load and OpenCV can get wrong"
+        return "an If, around which OpenCV can give wrong values" if len(ifs) > own else ""
 
     def _with_costs(self) -> list[Site]:
         """Counted in the result, where sites share nodes and later rounds have had their say."""

@@ -166,7 +166,8 @@ class Value:
         return self.graph.planner.arithmetic("Less", self, other)
 
     def __gt__(self, other: Value | float) -> Value:
-        return self.graph.planner.arithmetic("Greater", self, other)
+        """Mirrored, because OpenVINO's Greater is true for a NaN."""
+        return self.graph.planner.arithmetic("Less", other, self)
 
     def __and__(self, other: Value) -> Value:
         return self.graph.planner.op("And", self, other)

@@ -59,7 +59,7 @@ class Operand:
     __rsub__ = partialmethod(__call__, "Sub", mirrored=True)
     __rtruediv__ = partialmethod(__call__, "Div", mirrored=True)
     __lt__ = partialmethod(__call__, "Less")
-    __gt__ = partialmethod(__call__, "Greater")
+    __gt__ = partialmethod(__call__, "Less", mirrored=True)  # OpenVINO calls NaN greater than 0
 
 
 def _where(test: Operand, chosen: Operand | float, other: Operand | float) -> Operand:
@@ -167,7 +167,7 @@ def gammainc(a: Operand, x: Operand) -> Operand:
     first = (small * near("Log") - near - lgamma(small + 1))("Exp")
     large = _where(is_small, a + _LARGE, a("Min", float(np.finfo(a.dtype).max)))
     total = _where(is_small, first * series, 0) + _gammainc_large(large, x)
-    # Mirrored, because OpenVINO calls NaN greater than 0.
+    # Mirrored, as `>` is.
     is_defined = x("LessOrEqual", 0, mirrored=True)("And", a("LessOrEqual", 0, mirrored=True))
     is_defined = is_defined("And", (a("Max", x) > 0)("And", a("Min", x) < math.inf))
     return _where(is_defined, total("Min", 1), math.nan)

@@ -187,12 +187,6 @@ def _as_written(root: Value, dtype: int) -> Value:
     return where(wide * clip(naive, -1, 1) > largest(FLOAT16), wide, naive)
 
 
-def may_give_up(built: Value) -> bool:
-    """Does a new form hold a guard that gives NaN?"""
-    planned = walk([built], lambda x: () if x.scope else x.inputs)
-    return builder_of(built).constant(math.nan, built.dtype) in planned
-
-
 def or_as_written(root: Value, result: Value, *, rounded_as: Value | float | None = None) -> Value:
     """Where the result is not finite, the model's own is as good, unless that is NaN.
 

@@ -7,7 +7,13 @@ from dataclasses import replace
 from functools import partial
 
 from onnx_stable._analysis.idioms import peak_axes
-from onnx_stable._build.builder import builder_of, clip, without_subnormals
+from onnx_stable._build.builder import (
+    builder_of,
+    clip,
+    keeping_nan,
+    may_give_up,
+    without_subnormals,
+)
 from onnx_stable._build.forms.elementwise import log1p_near_zero
 from onnx_stable._graph.memo import Unsupported, memoized
 from onnx_stable._graph.operators import EXPONENTIAL
@@ -30,7 +36,6 @@ from onnx_stable.rewriters.algebra.evaluation import Evaluator, evaluator_for
 from onnx_stable.rewriters.algebra.fallbacks import (
     backed,
     lacks_digits_that_are_needed,
-    may_give_up,
     with_cancelled,
 )
 from onnx_stable.rewriters.algebra.fractions import ceiling_of
@@ -132,7 +137,7 @@ def stable_value(root: Value, term: Term, *, falls_back: bool = False) -> Value:
     is_in_doubt = falls_back and _doubt_at(root, term, False)
     most = ceiling_of(term)
     result = evaluator.value(term := _prepared(evaluator, root, term))
-    result = clip(result, -most, most) if most else result
+    result = keeping_nan(clip(result, -most, most), result) if most else result
     if not is_in_doubt:
         return result
     return unless_moved(result, replace(evaluator, is_noisy=True).value(term), is_log=False)

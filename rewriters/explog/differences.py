@@ -7,7 +7,7 @@ import itertools
 
 from onnx_stable._analysis.idioms import as_log_of_increment, without_casts
 from onnx_stable._analysis.safeguards import readers_of, results_of
-from onnx_stable._build.builder import builder_of, clip, where
+from onnx_stable._build.builder import builder_of, clip, may_give_up, where
 from onnx_stable._build.forms.elementwise import log1p
 from onnx_stable._build.forms.exponents import unless_cancelled
 from onnx_stable._build.forms.scaled import without_rounding_of_one
@@ -32,7 +32,7 @@ from onnx_stable._graph.walks import downstream, upstream, walk
 from onnx_stable.rewriters.algebra.cancelling import has_an_inner_pole
 from onnx_stable.rewriters.algebra.doubts import doubt_in
 from onnx_stable.rewriters.algebra.evaluation import evaluator_for
-from onnx_stable.rewriters.algebra.fallbacks import may_give_up, or_as_written
+from onnx_stable.rewriters.algebra.fallbacks import or_as_written
 from onnx_stable.rewriters.algebra.masking import (
     are_opposed,
     follows_logarithm,

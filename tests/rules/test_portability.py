@@ -161,7 +161,10 @@ def test_independent_sites_share_one_if():
     feeds["a"][0] = 1
     result = assert_fixed(model, feeds, "standard")
     assert op_types(result.model).count("If") == 1
-    assert result.warnings == []
+    (warning,) = result.warnings
+    assert "OpenCV" in warning and "tract" not in warning
+    assert onnx_stable.rewrite(model, no_control_flow=True).warnings == []
+    assert onnx_stable.rewrite(result.model).warnings == []
 
 
 @pytest.mark.parametrize("length", [5, 33, 1100])

@@ -91,7 +91,8 @@ def _exact(a: Scaled, b: Scaled) -> Scaled:
         terms = mantissas[0] * mantissas[1]
         # A huge scale has no room for the size of its weight, which then stays in the term.
         is_large = (a.mantissa and a.scale) or (b.mantissa and b.scale)
-        return Partial(saturated(terms) if is_large else terms, levels[0] + levels[1]).summed(-2)
+        terms = scaled.without_overflow(terms) if is_large else terms
+        return Partial(terms, levels[0] + levels[1]).summed(-2)
 
     left, right = Partial.of(a), Partial.of(b)
     # A runtime broadcasts row by row, so the rows had better be long.

@@ -204,7 +204,8 @@ def _by_windows(
     start, end = (0, -1) if exclusive != reverse else (1, END)
     trimmed = (builder.slice(each, axis, start, end) for each in sums)
     mantissa, level = (assume_shape(each, shape) for each in trimmed)
-    return Partial(saturated(mantissa) if x.stays_wild else mantissa, level).as_scaled()
+    mantissa = scaled.without_overflow(mantissa) if x.stays_wild else mantissa
+    return Partial(mantissa, level).as_scaled()
 
 
 def _range(builder: Builder, end: int, step: int = 1) -> Value:

@@ -14,6 +14,7 @@ from onnx_stable._build.builder import (
     exp,
     floor,
     is_minus_infinity,
+    keeping_its_guard,
     log,
     maximum,
     minimum,
@@ -128,7 +129,7 @@ def multiply_out(x: Scaled, shift: Value | None = None) -> Value:
     factors = [exp(near), *[part] * count]
     if not x.tame:  # a subnormal mantissa keeps its digits only if one step makes it normal
         factors[:2] = [without_zero(factors[0] * part)]
-    product = functools.reduce(operator.mul, factors, x.mantissa)
+    product = keeping_its_guard(functools.reduce(operator.mul, factors, x.mantissa), scale)
     if x.scale and shift and not x.tame and uniform(x.mantissa) is None:
         # The shift holds the mantissa's size too, so scale - shift is large for the leading term.
         product = product * _rounded_away(x.scale, -shift)
@@ -225,9 +226,13 @@ def shares(logits: Value, axes: Axes, *, exact: bool = False) -> tuple[Scaled, V
     return Scaled(1 / whole, logits - shift, tame=True), terms / whole
 
 
+def without_overflow(mantissa: Value) -> Value:
+    return keeping_its_guard(saturated(mantissa), mantissa)
+
+
 def total(x: Scaled, axes: Axes, keep: bool | Reference, op: str = "ReduceSum") -> Scaled:
     builder = builder_of(x.any_part)
     terms, shift = shifted(x, axes, op if op == "ReduceMin" else "ReduceMax")
     mantissa = builder.reduce(op, terms, axes, keep, as_written=True)
-    mantissa = saturated(mantissa) if op in SUMS and x.stays_wild else mantissa
+    mantissa = without_overflow(mantissa) if op in SUMS and x.stays_wild else mantissa
     return Scaled(mantissa, builder.drop_axes(shift, axes, keep), not x.stays_wild)
