@@ -222,11 +222,12 @@ def _is_measured_size(value: Value) -> bool:
 def _is_rescaled(power: Value) -> bool:
     """Its exponent is shifted by the whole part of a size that the graph has measured."""
     parts = _upstream(power.inputs[0], _CARRYING | {"Add", "Sub", "Mul", "ReduceSum", "Gather"})
-    shifts = [
-        each
-        for each in parts
-        if each.op == "Floor" and (each.inputs[0] in parts or _is_measured_size(each.inputs[0]))
-    ]
+
+    def is_a_size(x: Value) -> bool:
+        is_own = x in parts or any(offset_of(x, part) == 0.5 for part in parts)  # to the nearest
+        return is_own or _is_measured_size(x)
+
+    shifts = [each for each in parts if each.op == "Floor" and is_a_size(each.inputs[0])]
     return bool(shifts) and not any(_leaves_too_much(shift, power.dtype) for shift in shifts)
 
 

@@ -17,7 +17,7 @@ from onnx_stable._graph.values import Value
 from onnx_stable._graph.walks import walk
 from onnx_stable.rewriters.algebra.cancelling import divides, has_an_inner_pole
 from onnx_stable.rewriters.algebra.fractions import needs_the_models_bits
-from onnx_stable.rewriters.algebra.near_one import added_to_one, rounds_near_one
+from onnx_stable.rewriters.algebra.near_one import added_to_one, odds_of_share, rounds_near_one
 from onnx_stable.rewriters.algebra.reading import (
     LOGARITHMS,
     follows_exponential,
@@ -89,8 +89,10 @@ def with_cancelled(
     root: Value, term: Term, result: Value, *, falls_back: bool, is_logged: bool
 ) -> Value:
     """p / p is 1, but NaN for a p that is NaN. Past a move or a sum, the model tells where."""
-    builder, near = builder_of(root), _cancelled(root, term, _is_in_place)
-    wholes = [(root, term), *((x, read(x)) for x in _moved_quotients(root))]
+    odds = odds_of_share(term) if is_logged else None
+    used = odds[0] if odds else term  # what both parts of a share hold is not in its odds
+    builder, near = builder_of(root), _cancelled(root, used, _is_in_place)
+    wholes = [(root, used), *((x, read(x)) for x in _moved_quotients(root))]
     anywhere = dict.fromkeys(x for each in wholes for x in _cancelled(*each, lambda _: True))
     far = [x for x in anywhere if x not in near]
     for x in near:

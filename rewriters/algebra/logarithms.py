@@ -30,7 +30,7 @@ from onnx_stable.rewriters.algebra.cancelling import (
 )
 from onnx_stable.rewriters.algebra.identities import add
 from onnx_stable.rewriters.algebra.masking import cancels_a_mask, has_opposed_masks, may_cancel_in
-from onnx_stable.rewriters.algebra.near_one import excess_over_one, odds_of_share
+from onnx_stable.rewriters.algebra.near_one import excess_over_one, odds_of_share, raised_pair
 from onnx_stable.rewriters.algebra.parts import as_power_of_cosh, common_factor, has_exact_log
 from onnx_stable.rewriters.algebra.reach import is_vast, reach
 from onnx_stable.rewriters.algebra.scaling import (
@@ -180,11 +180,11 @@ def _is_of_two_alike(total: Sum) -> bool:
 
 
 def _switches_in(term: Term) -> list[Plain]:
-    """Factors of 0 or 1, which would only hide the named logarithm of a sum beside them."""
-    if not (term.is_nonnegative and holds_a(term, Sum)):
-        return []
+    """Factors of 0 or 1, which would only hide the named logarithm of a sum or a share."""
     plain = (atom for atom, power in term.factors if isinstance(atom, Plain) and power > 0)
-    return [atom for atom in plain if scaled.is_switch(atom.value)]
+    switches = [atom for atom in plain if scaled.is_switch(atom.value)]
+    is_named = switches and (holds_a(term, Sum) or raised_share(term.without(*switches)))
+    return switches if is_named and term.is_nonnegative else []
 
 
 def _can_be_exactly_one(term: Term) -> bool:
@@ -207,6 +207,8 @@ def _log_of_power(evaluator: Evaluator, term: Term) -> Value | None:
         is_safe = weights and not cancels_a_mask(share)
         if power != 1 or is_safe or any(atom.is_exponential for atom in weights):
             return evaluator.normalised(share, total, reductions.log_of_shares) * power
+    if found := raised_pair(term):
+        return evaluator.log(found[0]) * found[1]
     match term:
         case Term(factors=((Group(inner), power),), exponent=()) if power != 1 and power % 2 == 1:
             return evaluator.log(inner) * power

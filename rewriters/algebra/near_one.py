@@ -43,6 +43,16 @@ def odds_of_share(term: Term) -> tuple[Term, float] | None:
     return (odds, own.coefficient) if odds.shape == term.shape else None
 
 
+def raised_pair(term: Term) -> tuple[Term, float] | None:
+    """t / (t + u) and n, for a multiple of its nth power."""
+    for total, power in term.factors:
+        is_raised = isinstance(total, Sum) and 0 > power != -1 and is_nonnegative(total)
+        for share in (own.unit / total.as_term() for own in total.operands) if is_raised else ():
+            if share**-power == term.unit and odds_of_share(share):
+                return share, -power
+    return None
+
+
 def excess_over_one(term: Term) -> Term | None:
     """u / t, for (t + u) / t."""
     odds = None if term.sole else odds_of_share(term.unit**-1)
@@ -93,7 +103,8 @@ def rounds_near_one(term: Term, *, is_magnified: bool = False) -> bool:
     if not (is_long or (is_magnified and _adds_up_to_one(term))):
         return False
     is_share = raised_share(term) and not (is_magnified and cancels_a_mask(term))
-    is_named = odds_of_share(term) or excess_over_one(term) or as_power_of_cosh(term)
+    named = odds_of_share, raised_pair, excess_over_one, as_power_of_cosh
+    is_named = any(form(term) for form in named)
     return not (is_named or is_share)
 
 

@@ -396,7 +396,7 @@ def is_mirrored(value: Value) -> bool:
     return is_alike and (follows_exponential(a) or a.dtype == FLOAT16)
 
 
-def _undone(total: Value) -> Term | None:
+def undone(total: Value) -> Term | None:
     """1 - (1 - y) and (1 - y) + y, whose inner difference would read as an atom that hides y."""
     if not any(x.op in ("Add", "Sub") and split_constant(x) for x in total.inputs):
         return None
@@ -412,7 +412,7 @@ def _undone(total: Value) -> Term | None:
 def _sum(value: Value) -> Term | None:
     if value.op == "Sub" and (is_mirrored(value) or as_log_of_increment(value)):
         return None  # taken apart, the two would no longer cancel
-    if (own := _undone(value)) is not None:
+    if (own := undone(value)) is not None:
         return _if_exponential(own, own)
     is_huge = any(reach(read(each)).large is Degree.BADLY for each in value.inputs)
     terms = [read(x) if is_huge and reach(read(x)).large else _settled(x) for x in value.inputs]

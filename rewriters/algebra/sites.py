@@ -41,7 +41,7 @@ from onnx_stable.rewriters.algebra.fallbacks import (
 from onnx_stable.rewriters.algebra.fractions import ceiling_of
 from onnx_stable.rewriters.algebra.identities import add, reduce
 from onnx_stable.rewriters.algebra.masking import Origin, cancels_a_shifted_mask, mask_in
-from onnx_stable.rewriters.algebra.near_one import added_to_one, odds_of_share
+from onnx_stable.rewriters.algebra.near_one import added_to_one, odds_of_share, raised_pair
 from onnx_stable.rewriters.algebra.reach import Reach, reach, safe_exponent
 from onnx_stable.rewriters.algebra.reading import (
     LOGARITHMS,
@@ -96,6 +96,8 @@ def _with_exact_shifts(evaluator: Evaluator, term: Term) -> Term:
     if found := odds_of_share(term):
         against = _without_masks(evaluator, found[0]) ** -1
         return add([Term(term.graph), against]) ** -1 * (term.coefficient / found[1])
+    if raised := raised_pair(term):
+        return _with_exact_shifts(evaluator, raised[0]) ** raised[1] * term.coefficient
     if isinstance(total := share_of(term), Reduced):
         part = below_peak(evaluator, total.inner.unit, total.axes)
         whole = reduce(total.op, part, total.axes, total.keep) * total.inner.coefficient

@@ -7,8 +7,8 @@ import math
 from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.idioms import without_casts
 from onnx_stable._analysis.safeguards import is_safeguarded
-from onnx_stable._build.builder import builder_of, where
-from onnx_stable._build.forms.elementwise import log1p
+from onnx_stable._build.builder import builder_of, log, where
+from onnx_stable._build.forms.elementwise import log1p, log1p_near_zero
 from onnx_stable._graph.constants import uniform
 from onnx_stable._graph.dtypes import FLOAT16, FLOAT64, is_float
 from onnx_stable._graph.operators import ADDITIONS, CASTING, EXPONENTIAL, SELECTING
@@ -21,6 +21,7 @@ from onnx_stable.rewriters.algebra.reading import (
     is_read_through,
     log_argument,
     read,
+    undone,
 )
 from onnx_stable.rewriters.algebra.rounding import can_vanish, is_coarse
 from onnx_stable.rewriters.algebra.sites import log_fix, stable_value, value_fix
@@ -126,16 +127,19 @@ def _one_plus(root: Value) -> Fix | LeftAlone | None:
 
 def _log1p_fix(root: Value, total: Value, x: Term) -> Fix:
     can_cancel = cancels_a_site(total) and can_vanish(total) and builder_of(root).has("Where")
+    own = undone(total) if builder_of(root).has("Where") else None
 
     def build() -> Value:
         small = stable_value(root, x)
+        if own and not own.is_constant:
+            return log1p_near_zero(small, log(stable_value(root, own)))
         is_widened = root.dtype == FLOAT16 and builder_of(root).has("Where")
         if is_widened and facts(total).low <= 0 and follows_exponential(total):
             # Further out, float32 could only make a wrong number of what float16 leaves infinite.
             return or_as_written(root, where(abs(small) < 0.5, log1p(small), math.nan))
         return unless_at_a_pole(root, 1 + small, log1p(small)) if can_cancel else log1p(small)
 
-    is_partial = can_cancel or (follows_exponential(total) and can_vanish(total))
+    is_partial = not own and (can_cancel or (follows_exponential(total) and can_vanish(total)))
     return Fix(build, one_of(root.inputs[0], total), CAN_CANCEL if is_partial else "")
 
 

@@ -36,7 +36,7 @@ class Partial(NamedTuple):
 
     @classmethod
     def of(cls, x: Scaled) -> Partial:
-        level = floor(scaled.level(x))
+        level = floor(scaled.level(x) + 0.5)  # the nearest, or a term just below 1 is e / e
         return cls(scaled.multiply_out(x, saturated(level)), level)
 
     def summed(self, axis: int) -> Partial:
