@@ -363,9 +363,14 @@ def keeping_its_guard(clipped: Value, x: Value) -> Value:
     return keeping_nan(clipped, x) if may_give_up(x) else clipped
 
 
+def nans_of(x: Value) -> Value:
+    """NaN where x is, and otherwise 0."""
+    return where(is_number(x), 0, x) if builder_of(x).has("Where") else clip(x, 0, 0)
+
+
 def with_nans_of(result: Value, elements: Value, axes: Axes, keep: bool | Reference) -> Value:
     """The result, but NaN where any of the elements along the axes is."""
-    return result + builder_of(result).reduce("ReduceSum", clip(elements, 0, 0), axes, keep)
+    return result + builder_of(result).reduce("ReduceSum", nans_of(elements), axes, keep)
 
 
 def is_minus_infinity(x: Value) -> Value:

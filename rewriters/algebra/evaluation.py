@@ -11,7 +11,14 @@ from dataclasses import dataclass, replace
 from onnx_stable._analysis.facts import facts
 from onnx_stable._analysis.idioms import as_prefix_sums
 from onnx_stable._analysis.safeguards import results_of
-from onnx_stable._build.builder import Builder, builder_of, clip, saturated, where, with_nans_of
+from onnx_stable._build.builder import (
+    Builder,
+    builder_of,
+    nans_of,
+    saturated,
+    where,
+    with_nans_of,
+)
 from onnx_stable._build.forms import elementwise, exponents, gaussian, reductions, scaled
 from onnx_stable._build.forms.products import log_matmul_exp_grad
 from onnx_stable._build.forms.scaled import Scaled
@@ -179,7 +186,7 @@ class Evaluator:
             atoms = (atom for atom, _ in inner.factors if rounds_beside_a_mask(atom))
             sizes = [self.scaled(atom.as_term()).scale_or_zero() for atom in atoms]
             guards = [exponents.unless_cancelled(below, sizes)] if sizes else []
-        for doubts in (clip(guard, 0, 0) for guard in guards):
+        for doubts in map(nans_of, guards):
             # A lost term spoils every share that counts. Beside it, the others are rightly 0.
             shared = self.builder.reduce("ReduceSum", doubts, axes)
             result += (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 
-from onnx_stable._build.builder import builder_of, clip, unless_nan, where, with_nans_of
+from onnx_stable._build.builder import builder_of, clip, nans_of, unless_nan, where, with_nans_of
 from onnx_stable._build.retyping import lifted, unrounded, widened
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.dtypes import FLOAT16
@@ -96,7 +96,7 @@ def with_cancelled(
     anywhere = dict.fromkeys(x for each in wholes for x in _cancelled(*each, lambda _: True))
     far = [x for x in anywhere if x not in near]
     for x in near:
-        result += clip(builder.cast(x, result.dtype), 0, 0)
+        result += nans_of(builder.cast(x, result.dtype))
     for x in far:
         result = with_nans_of(result, builder.cast(x, result.dtype), Axes(), False)
     is_in_doubt = falls_back or bool(far)

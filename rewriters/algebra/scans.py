@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from onnx_stable._build.builder import clip
+from onnx_stable._build.builder import nans_of
 from onnx_stable._build.forms import running
 from onnx_stable._graph.dims import Axes
 from onnx_stable._graph.values import Value
@@ -60,6 +60,6 @@ def in_steps(evaluator: Evaluator, term: Term, scan: Scan) -> Term:
     rates = running.after_a_zero(rates, axis, reverse=sums.reverse, is_delayed=is_early)
     x = evaluator.scaled(sums.inner * scan.decay)
     states = running.decayed_sum(x, rates, axis, exclusive=sums.exclusive, reverse=sums.reverse)
-    nans = clip(evaluator.lift(c), 0, 0)  # also of the rates that no state has needed
+    nans = nans_of(evaluator.lift(c))  # also of the rates that no state has needed
     whole = plain(states.any_part) * power_of_e(states.scale_or_zero() + nans)
     return term.without(sums) / scan.decay * whole

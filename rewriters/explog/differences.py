@@ -7,7 +7,7 @@ import itertools
 
 from onnx_stable._analysis.idioms import as_log_of_increment, without_casts
 from onnx_stable._analysis.safeguards import readers_of, results_of
-from onnx_stable._build.builder import builder_of, clip, may_give_up, where
+from onnx_stable._build.builder import builder_of, may_give_up, nans_of, where
 from onnx_stable._build.forms.elementwise import log1p
 from onnx_stable._build.forms.exponents import unless_cancelled
 from onnx_stable._build.forms.scaled import without_rounding_of_one
@@ -214,10 +214,10 @@ def log_of_increment(root: Value) -> Fix | None:
         ratio = stable_value(root, quotient, falls_back=falls_back)
         first, second, domain = (builder.cast(x, ratio.dtype) for x in (*root.inputs, part))
         apart = without_rounded_masks(root).build() if _masked_log_in(root) else first - second
-        near = log1p(ratio) * sign + clip(domain, 0, 0)  # NaN for a negative a
+        near = log1p(ratio) * sign + nans_of(domain)  # NaN for a negative a
         is_near = (ratio > -0.5) & (ratio < largest(ratio.dtype))
         result = where(is_near, near, builder.cast(apart, ratio.dtype))
-        return or_as_written(root, result + clip(ratio, 0, 0)) if falls_back else result
+        return or_as_written(root, result + nans_of(ratio)) if falls_back else result
 
     return Fix(build, lambda value: value in root.inputs or is_read_through(value))
 
