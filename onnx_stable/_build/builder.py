@@ -10,11 +10,12 @@ from onnx_stable._analysis.facts import length_along
 from onnx_stable._build.node_table import NodeTable
 from onnx_stable._graph.constants import is_taken_for_zero, uniform
 from onnx_stable._graph.dims import Axes, covers
-from onnx_stable._graph.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64, is_float
+from onnx_stable._graph.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64
 from onnx_stable._graph.formats import largest, smallest_normal
-from onnx_stable._graph.memo import Unsupported, memoized
+from onnx_stable._graph.memo import Unsupported
 from onnx_stable._graph.shapes import assume_shape, rank_of, shape_of, shape_source
 from onnx_stable._graph.values import Body, Context, Reference, Value
+from onnx_stable._graph.walks import walk
 from onnx_stable._target import Target
 
 END = 2**63 - 1
@@ -24,6 +25,7 @@ class Builder(NodeTable):
     def __init__(self, graph: Context, target: Target) -> None:
         super().__init__(graph, target)
         graph.planner = self
+        self.guards: set[Value] = set()  # the choices that give NaN on purpose
 
     # Elementwise
 
@@ -85,7 +87,10 @@ class Builder(NodeTable):
         return self.where(wins, b, a)
 
     def where(self, condition: Value, a: Value | float, b: Value | float) -> Value:
-        return self.op("Where", condition, *self._operands(a, b))
+        choice = self.op("Where", condition, *self._operands(a, b))
+        if any(isinstance(arm, float) and math.isnan(arm) for arm in (a, b)):
+            self.guards.add(choice)
+        return choice
 
     def near_zero(
         self, x: Value, edge: float, series: Callable[[Value], Value], elsewhere: Value
@@ -343,14 +348,11 @@ def unless_nan(x: Value, otherwise: Value) -> Value:
     return where(is_number(x), x, otherwise)
 
 
-@memoized
 def may_give_up(built: Value) -> bool:
     """Does a new form hold a guard that gives NaN?"""
-    if built.scope:
-        return False
-    is_choice = built.op == "Where" and is_float(built)
-    gives_up = is_choice and builder_of(built).constant(math.nan, built.dtype) in built.inputs
-    return gives_up or any(map(may_give_up, built.inputs))
+    guards = builder_of(built).guards
+    planned = walk([built], lambda x: () if x.scope else x.inputs) if guards else ()
+    return not guards.isdisjoint(planned)
 
 
 def keeping_nan(clipped: Value, x: Value) -> Value:

@@ -18,6 +18,7 @@ from onnx_stable._build.builder import (
     saturated,
     where,
     with_nans_of,
+    without_subnormals,
 )
 from onnx_stable._build.forms import elementwise, exponents, gaussian, reductions, scaled
 from onnx_stable._build.forms.products import log_matmul_exp_grad
@@ -46,6 +47,7 @@ from onnx_stable.rewriters.algebra.masking import (
     rounds_beside_a_mask,
 )
 from onnx_stable.rewriters.algebra.reach import reach
+from onnx_stable.rewriters.algebra.reading import read
 from onnx_stable.rewriters.algebra.scaling import expanded, scaled_term, split_extent
 from onnx_stable.rewriters.algebra.slopes import log_from_complements, sharpened, with_exact_shares
 from onnx_stable.rewriters.algebra.terms import (
@@ -264,10 +266,9 @@ class Evaluator:
             case Softmax(_, axes, by_hand):
                 return reductions.softmax(self.logits(atom), axes, by_hand=by_hand)
             case Difference(first, second) if first.is_constant:
-                gap = elementwise.expm1(self.log(sharpened(self, second)))
-                return 0 - gap  # 1 - 1 is 0, and not -0
+                return 0 - self._less_one(second)  # 1 - 1 is 0, and not -0
             case Difference(first, second) if second.is_constant:
-                gap = elementwise.expm1(self.log(sharpened(self, first)))
+                gap = self._less_one(first)
                 return 0 - (-gap) if self.keeps_small else gap  # a divisor's 0 has a sign
             case Moved(move, terms):
                 return move.apply([self.value(term) for term in terms])
@@ -283,6 +284,13 @@ class Evaluator:
             case MatMul(left, right) if not (left.is_exponential and right.is_exponential):
                 return builder.op("MatMul", self.gradual(left), self.gradual(right))
         return None
+
+    def _less_one(self, term: Term) -> Value:
+        """An exponent that has all but underflowed counts as 0, as it does in log(exp(t))."""
+        size = self.log(sharpened(self, term))
+        is_faint = self.keeps_small and any(read(x).is_exponential for x, _ in term.exponent)
+        is_flushed = is_faint and self.builder.has("Where")
+        return elementwise.expm1(without_subnormals(size) if is_flushed else size)
 
     def _weighted_logistic(self, term: Term) -> Value | None:
         """g * sigmoid(x), and g * sigmoid(x) * sigmoid(-x)."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from onnx_stable._analysis.safeguards import is_safeguarded, readers_of, results_of, results_that
-from onnx_stable._build.builder import builder_of, exp, unless_nan, where
+from onnx_stable._build.builder import builder_of, exp, is_number, where
 from onnx_stable._graph.constants import is_fixed, uniform
 from onnx_stable._graph.dtypes import is_float
 from onnx_stable._graph.memo import memoized
@@ -139,7 +139,8 @@ def _raised(root: Value) -> Value:
     size = stable_log(base, whole(base))
     power = builder.cast(root.inputs[1], size.dtype)
     own = builder.op("Pow", builder.cast(base, size.dtype), power)
-    return where(abs(size) > 1, unless_nan(exp(power * size), own), own)
+    is_far = (abs(size) > 1) & is_number(power * size)  # OpenVINO's Exp of a NaN is infinite
+    return where(is_far, exp(power * size), own)
 
 
 def _exponent_of_a_lost_base(root: Value) -> list[Value]:

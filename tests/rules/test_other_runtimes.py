@@ -52,6 +52,10 @@ GIVING_UP = {
     "the same, as a share": lambda x, y: (lambda p: p / (p + exp(y)))(
         masked(x) @ (exp(y) / masked(x)).T
     ),
+    "the same, as an addend": lambda x, y: log(masked(x) @ (exp(y) / masked(x)).T + sigmoid(y)),
+    "the same, the other way round": lambda x, y: log(
+        masked(x) @ (exp(y) / masked(x)).T + sigmoid(y).sum()
+    ),
 }
 
 
@@ -63,6 +67,18 @@ def test_a_clip_does_not_turn_the_nan_of_a_guard_into_a_number(name, run_each):
     ((after,),) = run_each(result.model, feeds)
     assert result.sites and np.isfinite(after).any()
     assert (is_right(after, truth(model, feeds)[0]) | ~np.isfinite(after)).all()
+
+
+def test_a_factor_that_cancels_leaves_its_nan(run_each):
+    model = sketch(lambda x, y: log(exp(x) * sigmoid(y) / exp(x)), shape=(3, 24))
+    ((after,),) = run_each(rewritten(model).model, rows(x=[np.nan, 200, 0], y=[0, 0, -200]))
+    assert np.allclose(after[0, :3], [np.nan, -np.log(2), -200], equal_nan=True)
+
+
+def test_a_masked_probability_to_the_power_of_zero_is_one(run_each):
+    model = sketch(lambda x, t: exp(x) ** t * log(sigmoid(t)), shape=(3, 16))
+    ((after,),) = run_each(rewritten(model).model, rows(x=[-INF, -200], t=[0, 0.01]))
+    assert np.allclose(after[0, :2], -np.log1p(np.exp([0, -0.01])) * np.exp([0, -2]), rtol=1e-5)
 
 
 def test_the_ceiling_of_a_share_keeps_a_nan(run_each):

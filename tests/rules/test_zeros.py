@@ -338,3 +338,9 @@ def test_the_logarithm_of_a_power_of_one_plus_keeps_its_tail(power, mode):
     """As in Student's density."""
     model = sketch(lambda x, y: log((1 + (y * exp(-x)) ** 2) ** power), shape=(1, 4))
     assert_fixed(model, {"x": row(-60, 0, 5, 25), "y": row(1, -2, 3, -0.5)}, mode, atol=0)
+
+
+@pytest.mark.parametrize("small", [op.Softplus, lambda x: exp(x)])
+def test_a_subnormal_exponent_is_zero_on_both_sides_or_on_neither(small, mode):
+    model = sketch(lambda x: (lambda p: log(p) / (1 - p))(exp(-small(x))), shape=(1, 5))
+    assert_no_new_wrong_number(model, {"x": np.float32([[-120, -100, -88, -60, -5]])}, mode)

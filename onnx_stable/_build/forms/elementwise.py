@@ -14,6 +14,7 @@ from onnx_stable._build.builder import (
     clip,
     exp,
     is_minus_infinity,
+    keeping_its_guard,
     log,
     maximum,
     minimum,
@@ -161,7 +162,8 @@ def _log_add_exp(a: Value, b: Value) -> Value:
 
 
 def log_add_exp(a: Value, b: Value) -> Value:
-    return fused("LogAddExp", _log_add_exp, a, b)[0]
+    result = fused("LogAddExp", _log_add_exp, a, b)[0]
+    return result if has_fused_ops(a) else keeping_its_guard(result, a)
 
 
 def log_mean_exp(a: Value, b: Value) -> Value:
