@@ -297,7 +297,12 @@ def exp(x: Value) -> Value:
 
 
 def log(x: Value) -> Value:
-    return builder_of(x).op("Log", x)
+    """OpenCV takes the Log of any Add of an Exp for a Softplus, but not that of a Sum."""
+    builder = builder_of(x)
+    is_misread = x.op == "Add" and any(each.op == "Exp" for each in x.inputs)
+    if is_misread and builder.opset >= 8 and not builder.target.custom:
+        x = builder.op("Sum", *x.inputs)
+    return builder.op("Log", x)
 
 
 def floor(x: Value) -> Value:

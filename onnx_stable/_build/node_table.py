@@ -102,6 +102,9 @@ class NodeTable:
         is_one = number.tensor is not None and uniform(number) == 1
         if is_one and (not shape_of(number) or covers(shape_of(b), shape_of(number))):
             return self.op("Reciprocal", b)
+        is_total = b.op == "ReduceSum" and b.inputs[0].op == "Exp"
+        if is_total and self.opset < 13 and a is not b.inputs[0]:
+            b = abs(b)  # or OpenCV takes the quotient for a Softmax, whatever is divided
         return self.op("Div", a, b)
 
     def placeholder(self, dtype: int, shape: Shape | None = None) -> Value:

@@ -87,6 +87,22 @@ def test_the_ceiling_of_a_share_keeps_a_nan(run_each):
     assert not np.isfinite(after[0, 0]) and after[0, 1:3].tolist() == [1, 0]
 
 
+LOOK_ALIKES = {
+    "a softplus": lambda x, y: log((exp(x) + op.Gather(exp(x), [2, 0, 0])) * exp(x)),
+    "a softmax": lambda x, y: sigmoid(y) * y / op.Sqrt(exp(x * 2)).sum(),
+}
+
+
+@pytest.mark.parametrize("opset", [11, 18])
+@pytest.mark.parametrize("name", LOOK_ALIKES)
+def test_a_form_is_not_fused_into_what_it_resembles(name, opset, run_each):
+    model, rng = sketch(LOOK_ALIKES[name], shape=(3, 3), opset=opset), np.random.default_rng(0)
+    feeds = {each.name: rng.normal(size=(3, 3)).astype(F32) for each in model.graph.input}
+    result = rewritten(model)
+    ((after,),) = run_each(result.model, feeds)
+    assert result.sites and is_right(after, truth(model, feeds)[0]).all()
+
+
 @pytest.mark.parametrize("opset", [9, 11, 13, 18])
 def test_the_count_that_decides_an_if_loads_at_any_opset(opset, run_each):
     model = sketch(lambda x: log(exp(x) @ exp(x).T), shape=("m", "n"), opset=opset)
