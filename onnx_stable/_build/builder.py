@@ -25,7 +25,7 @@ class Builder(NodeTable):
     def __init__(self, graph: Context, target: Target) -> None:
         super().__init__(graph, target)
         graph.planner = self
-        self.guards: set[Value] = set()  # the choices that give NaN on purpose
+        self.is_guarded: dict[Value, bool] = {}  # by a choice that gives NaN on purpose
 
     # Elementwise
 
@@ -89,7 +89,7 @@ class Builder(NodeTable):
     def where(self, condition: Value, a: Value | float, b: Value | float) -> Value:
         choice = self.op("Where", condition, *self._operands(a, b))
         if any(isinstance(arm, float) and math.isnan(arm) for arm in (a, b)):
-            self.guards.add(choice)
+            self.is_guarded[choice] = True
         return choice
 
     def near_zero(
@@ -355,9 +355,13 @@ def unless_nan(x: Value, otherwise: Value) -> Value:
 
 def may_give_up(built: Value) -> bool:
     """Does a new form hold a guard that gives NaN?"""
-    guards = builder_of(built).guards
-    planned = walk([built], lambda x: () if x.scope else x.inputs) if guards else ()
-    return not guards.isdisjoint(planned)
+    if not (known := builder_of(built).is_guarded):
+        return False
+    planned = walk([built], lambda x: () if x.scope or x in known else x.inputs)
+    for each in sorted(planned, key=lambda x: x.serial):
+        if each not in known:
+            known[each] = not each.scope and any(known[x] for x in each.inputs)
+    return known[built]
 
 
 def keeping_nan(clipped: Value, x: Value) -> Value:
