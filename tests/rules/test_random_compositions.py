@@ -313,6 +313,11 @@ ONCE_FAILED = {
     "an increment that takes from a probability": 126442,
     "the least of a sum with a triangle of sizes": 127611,
     "a divisor that a mask makes 0, inside a sum": 125435,
+    "a matrix product whose one term is all but 1": 129102,
+    "the complement of a float16 complement": 130566,
+    "a factor that leaves the odds of a share": 129850,
+    "a leading share behind a switch": 130167,
+    "the square of a leading share": 131159,
 }
 
 
