@@ -8,7 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx_stable._analysis.idioms import clip_limits, extreme_of, is_at_least, squared
+from onnx_stable._analysis.idioms import (
+    clip_limits,
+    extreme_of,
+    is_at_least,
+    passes_on_nan,
+    squared,
+)
 from onnx_stable._graph.constants import stored, stored_size, uniform
 from onnx_stable._graph.dims import Axes, Shape
 from onnx_stable._graph.dtypes import BOOL, FLOATS
@@ -114,6 +120,8 @@ def facts(value: Value) -> Facts:
         return Facts(-INF, _ABOUT_ZERO)
     if op in _OF_TWO:
         return _OF_TWO[op](facts(inputs[0]), facts(inputs[1]))
+    if passes_on_nan(value):
+        return facts(inputs[1])
     if op in ("Max", "Min", "Where", "Concat"):
         op, arms = extreme_of(value) or (op, inputs[1:] if op == "Where" else inputs)
         lows, highs = zip(*map(facts, arms), strict=True)

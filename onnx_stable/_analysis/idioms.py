@@ -183,6 +183,12 @@ def is_unless_nan(choice: Value) -> bool:
     return tested is not None and tested is without_casts(choice.inputs[1])
 
 
+def passes_on_nan(choice: Value) -> bool:
+    """Where(abs(x) > -1, y, x), which is y or NaN."""
+    tested = _number_tested(choice.inputs[0]) if choice.op == "Where" else None
+    return tested is not None and tested is without_casts(choice.inputs[2])
+
+
 def extreme_of(value: Value) -> tuple[str, tuple[Value, ...]] | None:
     """("Max" or "Min", the operands), also for a Where that compares its own arms."""
     if value.op in ("Max", "Min"):

@@ -318,6 +318,7 @@ ONCE_FAILED = {
     "a factor that leaves the odds of a share": 129850,
     "a leading share behind a switch": 130167,
     "the square of a leading share": 131159,
+    "a float16 quotient by itself, which is 1 for a later round too": 133320,
 }
 
 
