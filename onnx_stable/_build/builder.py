@@ -299,7 +299,8 @@ def exp(x: Value) -> Value:
 def log(x: Value) -> Value:
     """OpenCV takes the Log of any Add of an Exp for a Softplus, but not that of a Sum."""
     builder = builder_of(x)
-    is_misread = x.op == "Add" and any(each.op == "Exp" for each in x.inputs)
+    is_of_an_exp = x.op == "Add" and any(each.op == "Exp" for each in x.inputs)
+    is_misread = is_of_an_exp and 1 not in map(uniform, x.inputs)
     if is_misread and builder.opset >= 8 and not builder.target.custom:
         x = builder.op("Sum", *x.inputs)
     return builder.op("Log", x)

@@ -51,3 +51,8 @@ def test_a_factor_of_both_parts_of_a_share_leaves_its_nan(mode):
     assert np.isnan(run(model, feeds)[0][0, :2]).all()
     for (after,) in runs_of(rewritten(model, mode), feeds, mode):
         assert np.isnan(after[0]).tolist() == [True, False, False]
+
+
+def test_one_plus_an_exponential_that_cannot_overflow(mode):
+    model = sketch(lambda x: log(1 + exp(op.Min(x, 30))), shape=(1, 4))
+    assert_fixed(model, {"x": np.float32([[-8, -17, -60, 2]])}, mode, atol=0)
